@@ -74,8 +74,8 @@ def state_of(rank, shards, step):
 
 
 def own_record(rank, step):
-    name = f"job.ranks.{rank}"
-    return {"step": step, "ranks": {rank: TensorRef(name, "array")}}, {name: whole_tensor(BYTE, (6000,))}
+    """Its length differs between ranks, and from save to save."""
+    return TensorRef(f"job.ranks.{rank}", "array"), whole_tensor(BYTE, (6000 + (rank + step) % 50,))
 
 
 def contents_of(tree, tensors):
@@ -92,25 +92,26 @@ class Others:
     def __init__(self, store, size, layout, step, folder):
         self.store, self.size, self.step, self.folder = store, size, step, folder
         self.shards, self.in_job = size // layout[0], layout[1]
-        self.tree, self.tensors = state_of(0, self.shards, step)
-        first = orders.ShardWriter(
-            contents_of(self.tree, self.tensors), set(), self.role(0), rank=0, folder=None
-        )
+        first = orders.ShardWriter(self.first_rank(leads=False), set(), self.role(0), rank=0, folder=None)
         self.offer = msgspec.msgpack.decode(first.obey(orders.FIRST_ORDER), type=orders.Offer)
         self.bundles = msgspec.msgpack.decode(self.offer.bundles, type=list[orders.Bundle])
-        self.counts = [len(msgspec.json.decode(first.pieces[b.names])) for b in self.bundles] + [1]
-        self.root = msgspec.json.decode(first.pieces[self.offer.tree])["dict"]
-        self.pieces, self.to_rank, self.from_rank = {}, [0] * size, [0] * size
+        self.counts = [len(msgspec.json.decode(first.pieces[b.names])) for b in self.bundles]
+        self.pieces, self.to_rank, self.from_rank = first.pieces, [0] * size, [0] * size
         self.cpu_s, self.meeting, self.round = 0.0, None, 0
 
     def role(self, rank):
-        return Role((rank,), self.size, f"{rank}-{self.step}" if self.in_job else None)
-
-    def first_rank(self):
-        tree, tensors = own_record(0, self.step)
         if self.in_job:
-            return contents_of({**self.tree, "job": tree}, self.tensors | tensors)
-        return contents_of(self.tree, self.tensors)
+            return Role((rank,), self.size, f"{rank}-{self.step}", ("job", "ranks"))
+        return Role((rank,), self.size)
+
+    def first_rank(self, *, leads=True):
+        tree, tensors = state_of(0, self.shards, self.step)
+        if self.in_job:
+            ref, info = own_record(0, self.step)
+            tree["job"], tensors[ref.name] = {"step": self.step, "ranks": {0: ref}}, info
+            if leads:  # It alone stores small objects by name too, so it has to ask for the others' tree.
+                tree["scheduler"] = {"last_epoch": self.step}
+        return contents_of(tree, tensors)
 
     def report(self, rank, order):
         match order:
@@ -140,16 +141,11 @@ class Others:
             else b
             for b in self.bundles
         ]
-        root, pieces = self.offer.tree, {}
-        if self.in_job:
-            tree, tensors = own_record(rank, self.step)
-            ((name, info),) = tensors.items()
-            bundles.append(orders.Bundle(codec.add_piece([name], pieces), False, codec.TensorRecord.of(info)))
-            branches = {k: codec._Link(v["link"]) if type(v) is dict else v for k, v in self.root.items()}
-            root = codec.add_piece({**branches, "job": codec._Link(codec.add_piece(tree, pieces))}, pieces)
-            self.pieces |= pieces
-        shared = [digest for digest in self.offer.pieces if digest != self.offer.tree or not pieces]
-        return orders.Offer(self.role(rank), root, (*shared, *pieces), encode(bundles))
+        ref, info = own_record(rank, self.step)
+        by_rank = (
+            [orders.RankTensor(rank, ref, len(bundles), codec.TensorRecord.of(info))] if self.in_job else []
+        )
+        return orders.Offer(self.role(rank), self.offer.tree, self.offer.pieces, encode(bundles), by_rank)
 
     def act(self):
         """Collect the answers of a round if they are there, and report for the next."""

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch.distributed as dist
 
 import endospore as es
 from endospore.checkpoint import commit as commits
+from endospore.checkpoint.capture import capture
 from endospore.checkpoint.commit import Destination, commit, commit_for_ranks
 from endospore.checkpoint.merge import Role
 from endospore.checkpoint.opening import open_checkpoint
@@ -175,6 +177,29 @@ def test_a_plan_is_kept_until_any_ranks_structure_or_the_team_changes(tmp_path, 
         assert replans(5, **change) and not replans(6, **change) and replans(7)
     teams = [Team(store, rank, range(3)) for store in [dist.HashStore()] for rank in range(3)]
     assert replans(8)
+
+
+@pytest.mark.parametrize("name", ["folder", "file.safetensors"])
+def test_a_plan_is_kept_while_the_ranks_own_tensors_change_their_lengths(tmp_path, monkeypatch, name):
+    """The last two writers both hold rank 3's, and a key with dots spells the name of rank 1's."""
+    made, planner = [], commits.Planner
+    monkeypatch.setattr(commits, "Planner", lambda *args: made.append(args) or planner(*args))
+    teams = [Team(store, rank, range(3)) for store in [dist.HashStore()] for rank in range(3)]
+
+    def state(step, ranks):
+        return {"job": {"ranks": {r: np.arange(step + r) for r in ranks}}, "job.ranks.1": np.ones(2)}
+
+    def save(step, rank):
+        role = Role(ranks := [(0,), (1, 3), (2, 3)][rank], 4, by_rank=("job", "ranks"))
+        destination = Destination.at(locate(tmp_path / name), Options())
+        commit(capture(state(step, ranks)), destination, teams[rank].meet("save"), role=role)
+
+    for step in (1, 5):
+        assert on_ranks(range(3), partial(save, step)) == [None] * 3
+        saved = es.load(tmp_path / name)
+        saved["job"]["ranks"] = dict(sorted(saved["job"]["ranks"].items()))
+        assert_same(saved, state(step, range(4)))
+    assert len(made) == 1
 
 
 def fixture_arrays():

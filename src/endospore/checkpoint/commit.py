@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 import msgspec
 
 from endospore.checkpoint.merge import Merged, Role, merge, require_complete
-from endospore.checkpoint.planning import OwnShard, Planner, SavePlan, Spread
+from endospore.checkpoint.planning import OwnShard, Planner, SavePlan, Spread, add_rank_tensors
 from endospore.checkpoint.report import listed
 from endospore.checkpoint.team import Meeting, Team
 from endospore.checkpoint.writer import (
@@ -196,12 +196,13 @@ class _Commit:
         # From here on, writers are numbered in the order of the ranks that they stand for.
         places = sorted(range(len(ranks)), key=lambda place: min(offers[place].role.ranks))
         numbers = sorted(range(len(ranks)), key=places.__getitem__)
-        merged, planner = _planned([offers[place] for place in places], pieces, last)
+        offers = [offers[place] for place in places]
+        merged, planner = _planned(offers, pieces, last)
         sums: list[list[bytes]] = []
         if any(planner.to_compare):
             reports = yield [msgspec.msgpack.encode(Compare(planner.to_compare[n])) for n in numbers]
             sums = _decoded([reports[place] for place in places], list[bytes])
-        plan = planner.plan(sums, balance=self._to.sink is None)
+        plan = add_rank_tensors(offers, merged, planner.plan(sums, balance=self._to.sink is None))
         if self._to.sink:
             plan = replace(plan, own=self._storable(plan))
         duties = plan.all_duties()
@@ -360,7 +361,7 @@ def _first_holders(offers: Sequence[Offer], digests: Set[str]) -> list[list[str]
     """For each offer, those of the digests that no earlier one has."""
     left, found = set(digests), []
     for offer in offers:
-        found.append(its := list(left.intersection(offer.pieces)))
+        found.append(its := list(left.intersection(offer.pieces)) if left else [])
         left.difference_update(its)
     return found
 

@@ -31,6 +31,9 @@ class Role(msgspec.Struct, frozen=True, array_like=True, gc=False):
     #: Set by a caller that keeps track of replicas, and keeps each rank's volatile tensors itself. Then those
     #: are not compared, and nor are any of writers with an equal key.
     replica_key: str | None = None
+    #: The path of a dict, the same for all writers, from ranks to a whole tensor of each one's own. Those are
+    #: neither merged nor compared, so a plan is kept however their shapes change.
+    by_rank: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -10,15 +10,18 @@ import heapq
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property, reduce
+from operator import getitem
 from typing import NamedTuple
 
 import msgspec
 
-from endospore.checkpoint.merge import ADVICE, Holders, Role, require_complete
-from endospore.checkpoint.writer import CHECKSUM_BYTES, Bundle, Duty
+from endospore.checkpoint.merge import ADVICE, Holders, Merged, Role, require_complete
+from endospore.checkpoint.writer import CHECKSUM_BYTES, Bundle, Duty, Offer
 from endospore.errors import UsageError
+from endospore.tensors import tree
 from endospore.tensors.region import Region
-from endospore.tensors.source import TensorInfo, whole_tensor
+from endospore.tensors.source import TensorInfo, TensorRef, whole_tensor
 
 #: Small tensors that all ranks read are dealt in runs of up to this size, so that a load opens few files.
 _RUN_BYTES = 1 << 20
@@ -98,6 +101,11 @@ class _Family:
     #: For each shard, its copies, the lowest rank's first.
     copies: list[list[_Copy]]
 
+    @cached_property
+    def is_uniform(self) -> bool:
+        """Whether all who hold it give it one type and shape."""
+        return len({(c.info.dtype.name, c.info.shape) for copies in self.copies for c in copies}) == 1
+
 
 #: For tensors of a family, by their place in it, and for shards of them: the copies in groups of equals.
 _Differences = dict[int, dict[int, list[list[_Copy]]]]
@@ -125,12 +133,13 @@ class Planner:
         self._families = self._find_families(_listings(bundles, piece), holders)
         self._plans: dict[bool, SavePlan] = {}
         self.to_compare: list[list[Duty]] = [[] for _ in roles]
-        #: A family, one of its shards, and for each copy the place of its checksums in its writer's report.
-        self._doubtful: list[tuple[_Family, int, list[int]]] = []
+        #: A family, one of its shards, and for each copy its writer and its place in that one's checksums.
+        self._doubtful: list[tuple[_Family, int, list[tuple[int, int]]]] = []
         for family in self._families:
             for index, copies in enumerate(family.copies):
                 if len(copies) > 1 and self._may_differ(copies):
-                    self._doubtful.append((family, index, [len(self.to_compare[c.writer]) for c in copies]))
+                    places = [(copy.writer, len(self.to_compare[copy.writer])) for copy in copies]
+                    self._doubtful.append((family, index, places))
                     for copy, duty in zip(copies, self._duties(copies, family), strict=True):
                         self.to_compare[copy.writer].append(Duty(duty.bundle, duty.shard, duty.picks))
                 elif any(copy.listing.volatile for copy in copies):
@@ -144,9 +153,10 @@ class Planner:
         """`sums` answers `to_compare`. Without `balance`, low ranks write all they can."""
         differences: defaultdict[_Family, _Differences] = defaultdict(dict)
         for family, index, places in self._doubtful:
-            copies = family.copies[index]
-            found = [sums[copy.writer][place] for copy, place in zip(copies, places, strict=True)]
-            for member, groups in _unequal(copies, found, len(family.names)).items():
+            found = [sums[writer][place] for writer, place in places]
+            if family.is_uniform and found.count(found[0]) == len(found):
+                continue
+            for member, groups in _unequal(family.copies[index], found, len(family.names)).items():
                 differences[family].setdefault(member, {})[index] = groups
         if differences:
             return self._deal(differences, balance)
@@ -260,6 +270,22 @@ class Planner:
             for replica, some in _deal_to_replicas(family, members, choices[family], load, run_bytes).items():
                 assign(family, some, _replica(family, replica))
         return SavePlan({name: spreads[name] for name in self._names}, duties, own)
+
+
+def add_rank_tensors(offers: Sequence[Offer], merged: Merged, plan: SavePlan) -> SavePlan:
+    """Put what is at `Role.by_rank` into `merged`, and return the plan with a writer for each."""
+    path, tensors, duties = offers[0].role.by_rank, dict(plan.tensors), list(plan.duties)
+    refs, parent = reduce(getitem, path, merged.tree), tree.name_of(path)
+    for writer, offer in enumerate(offers):
+        for own in offer.by_rank:
+            if own.rank not in refs:
+                merged.partial.append(place := tree.join(parent, own.rank))
+                name = tree.unique(place, tensors)
+                refs[own.rank] = TensorRef(name, own.ref.kind)
+                tensors[name] = Spread(own.tensor.info(name), [(writer, "")])
+                duty = Duty(own.bundle, 0, names=None if name == own.ref.name else [name])
+                duties[writer] = [*duties[writer], duty]
+    return SavePlan(tensors, duties, plan.own)
 
 
 def _basis(roles: Sequence[Role], bundles: Sequence[bytes], holders: Mapping[str, Holders]) -> object:

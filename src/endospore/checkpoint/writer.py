@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence, Set
 from functools import reduce
-from typing import Annotated, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import msgspec
 import numpy as np
@@ -18,9 +18,10 @@ from endospore.storage.cipher import create_file
 from endospore.storage.location import Location
 from endospore.tensors.assembly import Assembly, Part
 from endospore.tensors.region import Region, Shape
-from endospore.tensors.source import Contents, Read, TensorInfo, TensorSource, whole_tensor
+from endospore.tensors.source import Contents, Read, TensorInfo, TensorRef, TensorSource, whole_tensor
 from endospore.tensors.stream import as_bytes, shard_batches
 from endospore.tensors.threads import for_each
+from endospore.tensors.tree import like
 
 #: Given what this rank has to write, returns the source to write it from.
 Stage: TypeAlias = Callable[[TensorSource], TensorSource]
@@ -41,6 +42,15 @@ class Bundle(msgspec.Struct, array_like=True, gc=False):
     tensor: codec.TensorRecord
 
 
+class RankTensor(msgspec.Struct, array_like=True, gc=False):
+    """An item of the dict at `Role.by_rank`. It is a bundle by itself, numbered after those of the offer."""
+
+    rank: int
+    ref: TensorRef
+    bundle: int
+    tensor: codec.TensorRecord
+
+
 class Offer(msgspec.Struct, array_like=True, gc=False):
     """What a rank has to save. Whatever grows with the number of tensors is a piece, named by its digest."""
 
@@ -49,6 +59,8 @@ class Offer(msgspec.Struct, array_like=True, gc=False):
     pieces: tuple[str, ...]
     #: A list of `Bundle`, still encoded, as the leader reads it only if it has changed.
     bundles: bytes
+    #: What is left out of `tree` and `bundles`.
+    by_rank: list[RankTensor]
 
 
 class Duty(msgspec.Struct, array_like=True, gc=False, omit_defaults=True):
@@ -130,16 +142,20 @@ class ShardWriter:
                 return write_shard(self.share, self._folder / shard_name(self._rank, token), self._key)
 
     def _offer(self) -> Offer:
+        tensors, path = dict(self._source.tensors), self._role.by_rank
+        tree, refs = _take_out(self._tree, path) if path else (self._tree, {})
+        records = {rank: codec.TensorRecord.of(tensors.pop(ref.name)) for rank, ref in refs.items()}
         alike: dict[tuple[TensorInfo, bool], list[str]] = {}
-        for name, info in self._source.tensors.items():
+        for name, info in tensors.items():
             alike.setdefault((info, name in self._volatile), []).append(name)
-        self._bundles = list(alike.values())
+        self._bundles = [*alike.values(), *([ref.name] for ref in refs.values())]
         bundles = [
             Bundle(codec.add_piece(names, self.pieces), volatile, codec.TensorRecord.of(info))
             for (info, volatile), names in alike.items()
         ]
-        root = codec.cut_tree(self._tree, self.pieces)
-        return Offer(self._role, root, tuple(self.pieces), msgspec.msgpack.encode(bundles))
+        by_rank = [RankTensor(r, refs[r], n, records[r]) for n, r in enumerate(refs, len(bundles))]
+        root = codec.cut_tree(tree, self.pieces)
+        return Offer(self._role, root, tuple(self.pieces), msgspec.msgpack.encode(bundles), by_rank)
 
     def _picked(self, duty: Duty) -> list[str]:
         names = self._bundles[duty.bundle]
@@ -157,6 +173,14 @@ class ShardWriter:
                 key = stored + duty.suffix
                 tensors[key], parts[key] = info, [Part(source, own, duty.shard)]
         return Assembly(tensors, parts)
+
+
+def _take_out(tree: Any, path: Sequence[str]) -> tuple[Any, dict[int, TensorRef]]:
+    """A copy of a tree in which the dict at `path` is empty, and that dict."""
+    if not path:
+        return {}, tree
+    rest, taken = _take_out(tree[path[0]], path[1:])
+    return like(tree, {**tree, path[0]: rest}), taken
 
 
 def write_shard(source: TensorSource, file: Location, key: bytes | None) -> ShardFile:

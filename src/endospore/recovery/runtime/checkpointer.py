@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from msgspec import structs
 
 from endospore.api import live
 from endospore.api.series import Checkpoints, destination_of
@@ -248,6 +249,7 @@ class Checkpointer:
         """Returns what writes this rank's part."""
         meeting = team.meet(f"save {destination.location}", timeout_s=self._session.config.timeout_s)
         contents, volatile, role = snapshots.to_save(taken, by_rank, self._session.size, leads=team.leads)
+        role = structs.replace(role, by_rank=(JOB_KEY, "ranks"))
         return lambda stage: commit(contents, destination, meeting, volatile=volatile, stage=stage, role=role)
 
     # Loading.
