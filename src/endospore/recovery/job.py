@@ -37,6 +37,7 @@ from endospore.recovery.runtime.checkpointer import Checkpointer
 from endospore.recovery.runtime.data_position import Prefetch
 from endospore.recovery.runtime.diagnostics_hooks import DiagnosticsHooks
 from endospore.recovery.runtime.driver import Driver, LoopOptions
+from endospore.recovery.runtime.ending import Ending
 from endospore.recovery.runtime.run_folder import prove_shared
 from endospore.recovery.runtime.session import WorkerSession
 from endospore.recovery.state.registry import Registry
@@ -173,7 +174,10 @@ class Job:
             checkpointer.use_folder(home, series, saves=folder is not None)
         hooks = DiagnosticsHooks(session, registry, checkpointer, save_every)
         boundaries = self._boundaries = Boundaries(session, registry, checkpointer, stores, hooks)
-        self._driver = Driver(session, registry, checkpointer, boundaries, hooks)
+        self._driver = Driver(
+            session, registry, checkpointer, boundaries, hooks, is_attached=self._is_attached
+        )
+        self._ending = Ending(session, boundaries, hooks, self._driver)
         stack.enter_context(default_group(session.comm, dist.PrefixStore("default", session.store)))
         stack.enter_context(refusing_captured_updates())
         stack.enter_context(wrappers.installed())
@@ -333,10 +337,10 @@ class Job:
         _open = None
         with self._resources:
             if error is None or (isinstance(error, SystemExit) and error.code in (None, 0, RESUME_ME)):
-                self._driver.finish()
+                self._ending.finish()
                 return
             try:
-                self._driver.fail(error)
+                self._ending.fail(error)
             except EndosporeError as second:  # The script's own error is the one to raise.
                 _log.error("endospore: %s", second)
 

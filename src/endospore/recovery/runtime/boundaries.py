@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import msgspec
@@ -44,6 +45,7 @@ class Boundaries:
         record: Of the boundary that the live state last came from.
         target: The record that the plan leads to, until it is restored.
         cursor: The present place in the data.
+        break_point: The boundary that a `break` out of the last loop stands for.
     """
 
     def __init__(
@@ -57,13 +59,13 @@ class Boundaries:
         self.record: Record | None = None
         self.target: Record | None = None
         self.cursor = b""
+        self.break_point: m.Point | None = None
         self.on_rollback: list[Callable[[int], object]] = []
         self._session, self._registry, self._checkpointer = session, registry, checkpointer
         self._hooks = hooks
         self._stores, self._writer = stores, stores.records and RecordWriter(stores.records)
         self._fingerprinter = Fingerprinter(registry.tensors)
         self._fingerprint: Fingerprint | None = None
-        self._break: tuple[Record, Fingerprint] | None = None
         self._saved: JobState | None = None
         self._epoch_entry: Entries = {}
         self._audit_s = 0.0
@@ -148,17 +150,33 @@ class Boundaries:
             record, fingerprint = self._take(point, position, readback, thorough=True, audit=False)
             readback.start()
             readback.wait()
-        self._break = (record(), fingerprint) if position else self.intact
-        if self._break is None or is_dry_run() or self._hooks.weights_are_bad():
+        kept = (record(), fingerprint) if position else self.intact
+        if kept is None or is_dry_run() or self._hooks.weights_are_bad():
             return None
         # An exception closes the loop just as a `break` does, and may have cut the step's code short.
-        self._checkpointer.snapshot(*self._break, use="save" if is_breaking() or not position else "close")
+        self._checkpointer.snapshot(*kept, use="save" if is_breaking() or not position else "close")
         self._checkpointer.wait_staged()
-        return self._break[0].point
+        return kept[0].point
 
-    def save_break(self) -> None:
-        assert self._break is not None
-        self._checkpointer.save_snapshot(self._break[0].point)
+    def vote_to_leave(self, offers: m.Point | None) -> bool:
+        """Leave a boundary with no step. If it is one that this rank `offers`, it may be saved first."""
+        return self._vote_after_save(partial(self.vote, "leave", offers=offers), self.save)
+
+    def vote_to_close(self) -> bool:
+        """Wait for every rank to end, and save what a `break` left unsaved. False if a fault interrupts."""
+
+        def save() -> None:
+            assert self.break_point is not None
+            self._checkpointer.save_snapshot(self.break_point)
+
+        return self._vote_after_save(partial(self._session.vote, "close", offers=self.break_point), save)
+
+    def _vote_after_save(self, vote: Callable[[], m.Proceed | None], save: Callable[[], object]) -> bool:
+        while True:
+            self._checkpointer.finish_save()
+            if (answer := vote()) is None or not answer.save_first:
+                return answer is not None
+            save()
 
     def obey(self, *, snapshot: bool = False) -> bool:
         """Carry out the orders for this boundary. Returns False if a fault interrupts."""

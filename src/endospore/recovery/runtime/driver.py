@@ -1,4 +1,4 @@
-"""Drives a worker through the script: its loops and their boundaries, and its end."""
+"""Drives a worker through the script: its loops and their boundaries."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import logging
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -16,12 +15,10 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from endospore.errors import RecoveryError, UsageError
-from endospore.pytorch.file_writes import watch_file_writes
 from endospore.pytorch.state import optimizers
 from endospore.recovery import observer
-from endospore.recovery.protocol import messages as m
 from endospore.recovery.protocol.worker import Event, State
-from endospore.recovery.runtime import signals, write_guard
+from endospore.recovery.runtime import signals
 from endospore.recovery.runtime.boundaries import Boundaries
 from endospore.recovery.runtime.checkpointer import Checkpointer
 from endospore.recovery.runtime.data_position import BatchSource, Cursor, Prefetch, Surroundings, Taken
@@ -29,6 +26,7 @@ from endospore.recovery.runtime.diagnostics_hooks import DiagnosticsHooks
 from endospore.recovery.runtime.router import Router, Unwind
 from endospore.recovery.runtime.session import WorkerSession, phase
 from endospore.recovery.runtime.transaction import Transaction
+from endospore.recovery.runtime.write_guard import EPOCHS_FIX, WriteGuard
 from endospore.recovery.state.records import Position
 from endospore.recovery.state.registry import Registry
 from endospore.recovery.step import Step
@@ -67,15 +65,19 @@ class Driver:
         checkpointer: Checkpointer,
         boundaries: Boundaries,
         hooks: DiagnosticsHooks,
+        *,
+        is_attached: bool,
     ) -> None:
+        """A job that `is_attached` to a stock trainer gives no advice on editing the script."""
         self.stepping = False  # A loop over `job.steps` is open.
         self._session, self._registry, self._checkpointer = session, registry, checkpointer
         self._boundaries, self._hooks, self._worker = boundaries, hooks, session.worker
         self.router = Router(session, boundaries, hooks)
         self._next = Position()  # Of the next loop. In `job.epochs`, its `epoch` is the present one.
         self._finished = 0  # The last step that this process saw commit.
-        self._left_at: m.Point | None = None  # The boundary that a `break` out of the last loop stands for.
-        self._loops, self._passing_over = contextlib.ExitStack(), contextlib.ExitStack()
+        self._loops = contextlib.ExitStack()
+        self._write_guard = WriteGuard(self.router.escape if is_attached else None)
+        self._is_attached = is_attached
         self._said: set[str] = set()
 
     @property
@@ -97,7 +99,7 @@ class Driver:
                 self._enter([])
                 if target := self._arrive(here, None, partial(_in_epochs, loop, count is None)):
                     if target.loop > loop.loop:
-                        return self._pass_over()
+                        return self._write_guard.watch()
                     if target.inner < 0:  # At the head of another epoch.
                         epoch = target.epoch
                         continue
@@ -114,7 +116,7 @@ class Driver:
                     self._on_break(replace(loop, epoch=epoch + 1))
                     raise
                 if self.catching_up:
-                    self._lost_the_way()
+                    self.raise_loop_not_found()
                 observer.current.validating(self._worker.point.step)
                 epoch += 1
 
@@ -135,7 +137,7 @@ class Driver:
             is_first = True
             while True:
                 if self._arrive(here, source, snapshot=is_first):
-                    return self._pass_over()
+                    return self._write_guard.watch()
                 assert boundaries.record is not None
                 here, is_first = boundaries.record.position, False
                 transaction = Transaction(self._session, self._registry, boundaries, self._hooks)
@@ -218,9 +220,7 @@ class Driver:
         else:
             here, self._next = at, replace(at, loop=at.loop + 1)
             if repr(site) in self._said and site is not None:
-                self._say(
-                    f"a resume cannot pass over this loop around `job.steps`. {write_guard.EPOCHS_FIX}."
-                )
+                self._say(f"a resume cannot pass over this loop around `job.steps`. {EPOCHS_FIX}.")
             self._said.add(repr(site))
         source = options.source or self.new_source(
             loader, first, options.accumulate, prefetch=options.prefetch
@@ -288,8 +288,8 @@ class Driver:
         registry = self._registry
         with phase("discover"):
             registry.enter_loop(known)
-        self._left_at = None
-        if self.stepping and "found" not in self._said and not registry.found.followed:
+        self._boundaries.break_point = None
+        if self.stepping and "found" not in self._said and not self._is_attached:
             self._said.add("found")
             if found := [*(registry.objects.keys() - registry.protected.keys()), *registry.found.summary()]:
                 self._say(f"found state, which `job.ignore` would leave alone: {', '.join(sorted(found))}")
@@ -332,7 +332,7 @@ class Driver:
                         worker.handle(Event.PASS_OVER)
                         return wanted
                     self.router.go_back(wanted)
-                self._passing_over.close()
+                self._write_guard.close()
                 self.router.transaction, finished, self._finished = None, self._finished, 0
                 try:
                     boundaries.restore(wanted, source, finished)
@@ -350,31 +350,9 @@ class Driver:
     def _leave(self, *, final: bool) -> bool:
         """Vote to leave a boundary with no step. If it is a `final` one, it is saved first."""
         offers = self._worker.point if final and self._checkpointer.saves else None
-        if not self._vote_with_save(
-            partial(self._boundaries.vote, "leave", offers=offers), self._boundaries.save
-        ):
+        if not self._boundaries.vote_to_leave(offers):
             self._session.fail()
         return self._worker.state is State.OUTSIDE
-
-    def _vote_with_save(self, vote: Callable[[], m.Proceed | None], save: Callable[[], None]) -> bool:
-        while True:
-            self._checkpointer.finish_save()
-            if (answer := vote()) is None or not answer.save_first:
-                return answer is not None
-            save()
-
-    def _pass_over(self) -> None:
-        """The script's code after a finished loop runs again, and must leave that loop's files alone."""
-        self._passing_over.close()
-        self._passing_over.enter_context(watch_file_writes(partial(self._check_write, write_guard.now())))
-
-    def _check_write(self, since: float, path: Path, replaces: bool) -> None:
-        if not (replaces and write_guard.is_older(path, since)):
-            return
-        if self._registry.found.followed:  # A stock trainer's script cannot be edited, and starts over.
-            self._passing_over.close()
-            self.router.escape(f"the code after a finished training would overwrite {path.name}")
-        raise write_guard.refusal(path)
 
     def _on_break(self, here: Position, source: BatchSource | None = None) -> None:
         """The script has left a loop by a `break` or an exception. Keep what a save at the end will need."""
@@ -394,7 +372,7 @@ class Driver:
         if worker.state is not State.OUTSIDE or (source and here.epoch >= 0):
             return
         if self._checkpointer.saves:
-            self._left_at = boundaries.note_break(here if is_whole else None)
+            boundaries.break_point = boundaries.note_break(here if is_whole else None)
 
     def _before_closure(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
         if (closure := kwargs.get("closure")) is None:
@@ -442,7 +420,7 @@ class Driver:
         finally:
             self.router.run_from = None
 
-    def _lost_the_way(self) -> NoReturn:
+    def raise_loop_not_found(self) -> NoReturn:
         assert self._boundaries.target is not None
         at, step = self._boundaries.target.position, self._boundaries.target.point.step
         place = f"loop {at.loop + 1}" + f", epoch {at.epoch}, loop {at.inner + 1} over `job.steps`" * (
@@ -458,51 +436,9 @@ class Driver:
             _log.warning("endospore: %s", text)
         self._said.add(text)
 
-    # The end.
-
-    def finish(self) -> None:
-        """The script has ended. Wait for every rank to end too, and save what a `break` left unsaved."""
-        try:
-            self._finish()
-        except Exception as error:
-            self._hooks.die_without_device(error)
-            raise
-
-    def _finish(self) -> None:
-        session, boundaries = self._session, self._boundaries
-        self._end_loops()
-        if self._worker.state is State.ENDED:
-            return
-        if self.catching_up:
-            self._lost_the_way()
-        if self._worker.state in (State.AT_BOUNDARY, State.PREPARED):  # The script still holds the iterator.
-            self._worker.handle(Event.LEAVE)
-        session.comm.finish_tasks()
-        vote = partial(session.vote, "close", offers=self._left_at)
-        if self._worker.state is State.DISCARDED or not self._vote_with_save(vote, boundaries.save_break):
-            self.router.escape("a fault struck the code after the last loop")
-        boundaries.forget()
-
-    def fail(self, error: BaseException) -> None:
-        """The script is ending with an error. Have the newest whole state saved."""
-        session, worker = self._session, self._worker
-        if worker.state is not State.ENDED and not isinstance(error, KeyboardInterrupt):
-            self._hooks.die_without_device(error)  # The script may have made another error of it, or an exit.
-        self._end_loops()
-        if worker.state in (State.ENDED, State.HALTED):
-            return
-        fault = self._hooks.explain(error) if isinstance(error, Exception) else None
-        is_fault = isinstance(error, Exception) and session.supervised and (fault or self.router.is_fallout)
-        session.fail(fault)
-        if worker.state is State.ABORTING:
-            worker.handle(Event.END)
-        if is_fault:
-            self.router.restart(f"{type(error).__name__} followed a fault")
-        with contextlib.suppress(RecoveryError):
-            self._boundaries.halt("exit", f"raised {type(error).__name__}: {error}")
-
-    def _end_loops(self) -> None:
-        self._passing_over.close()
+    def end_loops(self) -> None:
+        """The script has ended, perhaps with a loop's iterator still in its hands."""
+        self._write_guard.close()
         self._loops.close()
 
 
