@@ -35,6 +35,7 @@ LAUNCHERS = {
 SMALL = {"width": 512, "depth": 4, "batch": 32}  # 1.05M parameters
 LARGE = {"width": 2048, "depth": 20, "batch": 8}  # 84M parameters: 1.0 GB with AdamW's state
 BUSY = {"width": 512, "depth": 8, "batch": 704}  # a step of 100 ms or a little more
+BUSY_SHARDED = {"width": 512, "depth": 4, "batch": 704}
 
 
 @contextlib.contextmanager
@@ -76,9 +77,9 @@ def run(runtime, workers, *flags, **options):
         return read_notes(folder, "step"), read_notes(folder, "kill")
 
 
-def recovery(title, workers, model, kills, every, *flags):
-    """Each kill comes just after a checkpoint, which is the best case for torchrun."""
-    kill_at = [every * number + 2 for number in range(1, kills + 1)]
+def recovery(title, workers, model, kills, every, *flags, after=2):
+    """Each kill strikes the step that is `after` steps past a checkpoint."""
+    kill_at = [every * number + after for number in range(1, kills + 1)]
     medians = {}
     for runtime in (*LAUNCHERS, *["lm-resiliency"] * bool(find_spec("lm_resiliency"))):
         steps, struck = run(
@@ -153,19 +154,20 @@ def random_kills(title, kills, *flags):
     )
 
 
-def step_times(turns):
+def step_times(turns, *flags):
     """Both runs are alive at once and take turns of four steps. A turn's first step includes its wait."""
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
-        runs = pool.map(lambda runtime: run(runtime, 2, **BUSY, steps=4 * turns + 1, turns=folder), LAUNCHERS)
+        options = {**(BUSY_SHARDED if flags else BUSY), "steps": 4 * turns + 1, "turns": folder}
+        runs = pool.map(lambda runtime: run(runtime, 2, *flags, **options), LAUNCHERS)
         return [
             [b["time"] - a["time"] for a, b in itertools.pairwise(steps[8:-5]) if b["step"] % 4 != 1]
             for steps, _ in runs
         ]
 
 
-def overhead(pairs, turns):
+def overhead(layout, pairs, turns, *flags):
     """A process can be a few percent faster than its twin for all of its life, so one pair says little."""
-    found = [step_times(turns) for _ in range(pairs)]
+    found = [step_times(turns, *flags) for _ in range(pairs)]
     print("medians of each pair of runs:", *(f"{median(a) / median(b) - 1:+.1%}" for a, b in found))
     ours, plain = ([*itertools.chain(*times)] for times in zip(*found, strict=True))
     measures = {
@@ -175,17 +177,20 @@ def overhead(pairs, turns):
     }
     for name, measure in measures.items():
         a, b = measure(ours), measure(plain)
-        print(f"step time, {name}: {1000 * a:.1f} ms against plain DDP's {1000 * b:.1f} ms, {a / b - 1:+.1%}")
-    record("Median step", "ms", {"endospore": 1000 * median(ours), "plain DDP": 1000 * median(plain)})
+        print(f"{layout}, {name}: {1000 * a:.1f} ms against a plain {1000 * b:.1f} ms, {a / b - 1:+.1%}")
+    record(f"Mean step: {layout}", "ms", {"endospore": 1000 * fmean(ours), "plain loop": 1000 * fmean(plain)})
 
 
 CASES = {
     "small": lambda: [recovery(f"1M parameters, {n} ranks", n, SMALL, 5, 20) for n in (2, 4)],
-    "large": lambda: recovery("1 GB of state, 2 ranks", 2, LARGE, 3, 10, "--standby"),
+    "large": lambda: [
+        recovery(f"1 GB of state, 2 ranks, {when}", 2, LARGE, 3, 12, "--standby", after=after)
+        for when, after in (("while a save is written", 2), ("between saves", 6))
+    ],
     "setup": slow_setup,
     "fsdp": lambda: recovery("FSDP2, 1M parameters, 2 ranks", 2, SMALL, 5, 20, "--fsdp"),
     "random": lambda: [random_kills("DDP", 20), random_kills("FSDP2", 20, "--fsdp")],
-    "overhead": lambda: overhead(6, 20),
+    "overhead": lambda: [overhead("DDP", 4, 30), overhead("FSDP2", 4, 30, "--fsdp")],
 }
 
 if __name__ == "__main__":

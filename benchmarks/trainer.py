@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from endospore.train import Trainer
 
-WIDTH, BATCH, STEPS, WARM_UP, ROUNDS = 256, 512, 20, 3, 20
+WIDTH, BATCH, STEPS, WARM_UP, ROUNDS = 256, 512, 300, 3, 3
 
 
 def plain(model, optimizer, loader):
@@ -109,12 +109,11 @@ def main():
     lengths = {}
     for name in CONTENDERS:
         inside, outside = np.concatenate([found[name][0] for found in turns]).T
-        lengths[name] = np.quantile(1 + outside / inside, [0.5, 0.25, 0.75])
-        overhead, low, high = 100 * (lengths[name] / lengths["plain loop"][0] - 1)
+        lengths[name] = np.array([1 + outside.sum() / inside.sum(), np.median(1 + outside / inside)])
+        overhead, usual = 100 * (lengths[name] / lengths["plain loop"] - 1)
         print(
-            f"{name:26} work {1000 * np.median(inside):.1f} ms, the rest {1000 * np.median(outside):.2f} ms, "
-            f"in all {1000 * np.median(inside + outside):.1f} ms, "
-            f"overhead {overhead:.1f}% ({low:.1f} to {high:.1f}), "
+            f"{name:26} work {1000 * inside.mean():.1f} ms, the rest {1000 * outside.mean():.2f} ms, "
+            f"overhead {overhead:.1f}% ({usual:.1f}% on the median step), "
             f"same weights: {torch.equal(turns[0][name][1], turns[0]['plain loop'][1])}"
         )
     relative = {name: 100 * length[0] / lengths["plain loop"][0] for name, length in lengths.items()}

@@ -4,6 +4,8 @@ python benchmarks/transfer.py [--megabytes 1024]
 """
 
 import argparse
+import math
+import mmap
 import multiprocessing
 import os
 import tempfile
@@ -29,6 +31,12 @@ def tensors(megabytes, make):
     """Matrices of 16 MiB, each with its bias."""
     shapes = [(2048, 2048), (2048,)] * (megabytes // 16)
     return {str(index): make(shape) for index, shape in enumerate(shapes)}
+
+
+def untouched(shape):
+    """`torch.empty` would hand out the pages of the round before."""
+    memory = mmap.mmap(-1, 4 * math.prod(shape), flags=mmap.MAP_PRIVATE)
+    return torch.frombuffer(memory, dtype=torch.float32).view(shape)
 
 
 def connect(rank, path):
@@ -59,7 +67,7 @@ def main():
         comm, own = connect(1, arguments[0]), tensors(megabytes, torch.ones)
         speeds = {way: [] for way in WAYS}
         for way in WAYS * ROUNDS:
-            fresh = tensors(megabytes, torch.empty)
+            fresh = tensors(megabytes, untouched)
             if way != "memcpy":
                 turns.send(True)
                 turns.recv()

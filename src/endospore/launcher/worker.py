@@ -13,6 +13,7 @@ import signal
 import socket
 import sys
 import traceback
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from types import TracebackType
@@ -29,6 +30,7 @@ from endospore.pytorch.state import generators
 from endospore.recovery.job import close_open_job
 from endospore.recovery.protocol.messages import RESUME_ME
 from endospore.recovery.rpc.environment import CHANNEL_VARIABLE, Environment, await_activation
+from endospore.variables.frames import analyse_ahead
 
 
 def run(request: ForkRequest, descriptors: list[int], *, parent: int) -> None:
@@ -81,7 +83,10 @@ def _become_independent(parent: int, output: int, errors: int) -> None:
 def _warm_up(script: Path) -> None:
     """Run the script's opening imports of installed packages, which is what it would do first in any case."""
     with contextlib.suppress(Exception):  # The script will meet the same error, and show it properly.
-        for node in ast.parse(script.read_bytes()).body:
+        tree = ast.parse(script.read_bytes())
+        with warnings.catch_warnings(action="ignore"):
+            analyse_ahead(compile(tree, script, "exec", dont_inherit=True))
+        for node in tree.body:
             if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
                 continue
             if isinstance(node, ast.Import):

@@ -130,6 +130,14 @@ class Stack:
                 member = getattr(member, "__wrapped__", None)
 
 
+def analyse_ahead(module: CodeType) -> None:
+    """Do now, for a script that has not started, the analysis that its loops over a job will need."""
+    _flow(module)
+    for code in module.co_consts:
+        if isinstance(code, CodeType) and not {"steps", "epochs"}.isdisjoint(code.co_names):
+            _flow(code)
+
+
 def script_digest() -> int:
     """Of the command line, and the text of the user's files that are on the stack."""
     value = zlib.crc32(repr(sys.argv[1:]).encode())

@@ -1,13 +1,14 @@
 """Copying bulk state from a rank to its replica, in chunks that the receiver asks for.
 
 A chunk travels through the donor's slots if the receiver is on its host, and else through the process
-group. Each side holds two chunks at most, so that one is filled while the other is emptied.
+group. The receiver asks a few chunks ahead, so that neither side waits for the other's messages.
 """
 
 from __future__ import annotations
 
 import contextlib
 import threading
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -47,7 +48,7 @@ class _Request(msgspec.Struct, array_like=True):
 
     pieces: list[_Piece] = []
     nbytes: int = 0
-    half: int = 0  # Which of the two buffers to fill.
+    buffer: int = 0
     shared: bool = False
 
 
@@ -88,7 +89,7 @@ def send(comm: CommManager, contents: Contents, receivers: Sequence[int], own: M
 
 
 def _serve(link: _Link, source: TensorSource, own: MemorySlots) -> None:
-    names, size, done = sorted(source.tensors), _chunk_bytes(source.tensors), np.zeros(1, np.uint8)
+    names, (count, size), done = sorted(source.tensors), _buffer_shape(source.tensors), np.zeros(1, np.uint8)
     buffers = None
     while True:
         data = link.receive(_REQUEST_BYTES).tobytes()
@@ -96,9 +97,9 @@ def _serve(link: _Link, source: TensorSource, own: MemorySlots) -> None:
         if not request.pieces:
             return link.send(done)
         if buffers is None:
-            memory = np.frombuffer(own.reserve(_SLOT, 2 * size), np.uint8) if request.shared else None
-            buffers = (arena(2 * size) if memory is None else memory).reshape(2, size)
-        chunk, reads = buffers[request.half, : request.nbytes], []
+            memory = np.frombuffer(own.reserve(_SLOT, count * size), np.uint8) if request.shared else None
+            buffers = (arena(count * size) if memory is None else memory).reshape(count, size)
+        chunk, reads = buffers[request.buffer, : request.nbytes], []
         for piece in request.pieces:
             carrier = source.tensors[name := names[piece.tensor]].dtype.carrier
             reads.append(Read(name, piece.shard, piece.start, _place(chunk, piece, carrier)))
@@ -113,7 +114,7 @@ def receive(comm: CommManager, state: Mapping[str, Any], donor: int, slots: Memo
         header = link.receive(int(link.receive(8).view(np.int64)[0]))
         tree, tensors = read_description(header.tobytes())
         restore(dict(state), Contents(tree, source := _Peer(link, tensors, slots)))
-        source.ask(_Request())
+        link.finish(source.ask(_Request()))
         link.receive(1)  # The donor has not given up, so it has not released a chunk that was being read.
     except (ConnectionError, CheckpointError):
         if not comm.failed:
@@ -126,41 +127,42 @@ class _Peer(TensorSource):
 
     def __init__(self, link: _Link, tensors: Mapping[str, TensorInfo], slots: MemorySlots | None) -> None:
         self.tensors = tensors
-        self._link, self._slots, self._size = link, slots, _chunk_bytes(tensors)
+        self._link, self._slots, (self._count, self._size) = link, slots, _buffer_shape(tensors)
         self._indices = {name: index for index, name in enumerate(sorted(tensors))}
-        self._buffers = None if slots else arena(2 * self._size).reshape(2, -1)
+        self._buffers = None if slots else arena(self._count * self._size).reshape(self._count, -1)
         self._turn = threading.Lock()
 
     def read(self, reads: Sequence[Read]) -> None:
         with self._turn:
-            last = None
+            asked: deque[tuple[_Request, list[Array], Work, Work]] = deque()
             for index, (request, outs) in enumerate(self._chunks(reads)):
-                request.half, request.shared = index % 2, self._slots is not None
+                if len(asked) == self._count:
+                    self._empty(*asked.popleft())
+                request.buffer, request.shared = index % self._count, self._slots is not None
                 reply = self._link.start("recv", self._reply_buffer(request))
-                self.ask(request)
-                if last:
-                    self._empty(*last)
-                self._link.finish(reply)
-                last = request, outs
-            if last:
-                self._empty(*last)
+                asked.append((request, outs, self.ask(request), reply))
+            while asked:
+                self._empty(*asked.popleft())
 
-    def ask(self, request: _Request) -> None:
+    def ask(self, request: _Request) -> Work:
         data = msgspec.msgpack.encode(request)
         padded = bytearray(len(data).to_bytes(4) + data).ljust(_REQUEST_BYTES)
-        self._link.send(np.frombuffer(padded, np.uint8))
+        return self._link.start("send", np.frombuffer(padded, np.uint8))
 
     def _reply_buffer(self, request: _Request) -> Array:
         if request.shared or self._buffers is None:
             return np.empty(1, np.uint8)
-        return self._buffers[request.half, : request.nbytes]
+        return self._buffers[request.buffer, : request.nbytes]
 
-    def _empty(self, request: _Request, outs: list[Array]) -> None:
+    def _empty(self, request: _Request, outs: list[Array], sent: Work, reply: Work) -> None:
+        self._link.finish(sent)
+        self._link.finish(reply)
         if self._buffers is None:  # The donor's first reply says that it has reserved the memory.
             assert self._slots is not None
-            self._buffers = np.frombuffer(self._slots.window(_SLOT, 2 * self._size), np.uint8).reshape(2, -1)
+            window = self._slots.window(_SLOT, self._count * self._size)
+            self._buffers = np.frombuffer(window, np.uint8).reshape(self._count, -1)
         for piece, out in zip(request.pieces, outs, strict=True):
-            out[...] = _place(self._buffers[request.half], piece, out.dtype)
+            out[...] = _place(self._buffers[request.buffer], piece, out.dtype)
 
     def _chunks(self, reads: Sequence[Read]) -> Iterator[tuple[_Request, list[Array]]]:
         """Cut large reads and gather small ones. With each request come its pieces' destinations."""
@@ -186,8 +188,10 @@ def _place(chunk: Array, piece: _Piece, dtype: np.dtype[Any]) -> Array:
     return np.ndarray(piece.shape, dtype, chunk, piece.offset)
 
 
-def _chunk_bytes(tensors: Mapping[str, TensorInfo]) -> int:
-    return min(CHUNK_BYTES, max(snapshot_bytes(tensors), _ALIGNMENT))
+def _buffer_shape(tensors: Mapping[str, TensorInfo]) -> tuple[int, int]:
+    """The number of buffers, and the bytes of each. Chunks are large, since a message may wait for a core."""
+    nbytes = max(snapshot_bytes(tensors), _ALIGNMENT)
+    return (1, nbytes) if nbytes <= CHUNK_BYTES else (3, CHUNK_BYTES)
 
 
 def _aligned(nbytes: int) -> int:
