@@ -11,7 +11,7 @@ from endospore.recovery.protocol import messages as m
 from endospore.recovery.protocol.actions import Action, Log, Send
 from endospore.recovery.protocol.drift import DriftCheck
 from endospore.recovery.protocol.history import FaultHistory
-from endospore.recovery.protocol.node_messages import AlikeReports
+from endospore.recovery.protocol.node_messages import AlikeReports, AlikeVotes
 from endospore.recovery.protocol.planning import RecoveryRound
 from endospore.recovery.protocol.policy import Supervision
 from endospore.recovery.protocol.replicas import ReplicaSets
@@ -44,7 +44,7 @@ class WorkerSet:
     votes: Tally = field(default_factory=Tally)
     reports: list[AlikeReports] = field(default_factory=list)
     reported: int = 0  # How many ranks those are of.
-    gate_metrics: dict[str, float] = field(default_factory=dict)
+    gate_votes: list[AlikeVotes] = field(default_factory=list)  # The last step's.
     gate_s: float = 0.0  # How long the last step took to reach its gate.
     trends: Trends = field(default_factory=Trends)
     allows_standby: bool = False

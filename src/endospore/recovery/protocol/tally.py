@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from itertools import chain
 
 from endospore.recovery.protocol.messages import Vote
@@ -21,21 +22,22 @@ class Tally(Mapping[int, Vote]):
         self.groups: list[AlikeVotes] = []
         self.common: list[Vote] = []
         self._group_of: dict[int, AlikeVotes] = {}
-        self._fingerprints: list[int] = []
 
     def add(self, group: AlikeVotes) -> None:
         self.groups.append(group)
         self.common.append(group.common)
         self._group_of.update(dict.fromkeys(group.ranks, group))
 
-    @property
+    @cached_property
     def fingerprints(self) -> list[int]:
         """By rank, once all have voted."""
-        if not self._fingerprints:
-            ranks = chain.from_iterable([group.ranks for group in self.groups])
-            found = dict(zip(ranks, chain.from_iterable([g.fingerprints for g in self.groups]), strict=True))
-            self._fingerprints = list(map(found.__getitem__, range(len(found))))
-        return self._fingerprints
+        found = [0] * len(self)
+        ranks = chain.from_iterable([group.ranks for group in self.groups])
+        for rank, value in zip(
+            ranks, chain.from_iterable([g.fingerprints for g in self.groups]), strict=True
+        ):
+            found[rank] = value
+        return found
 
     def __getitem__(self, rank: int) -> Vote:
         return self._group_of[rank].of_rank(rank)

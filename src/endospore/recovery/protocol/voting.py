@@ -135,7 +135,7 @@ def _orders(run: RunState, votes: Tally) -> m.Orders | None:
 
 def _on_gate(run: RunState, votes: Tally) -> m.Orders:
     workers = run.workers
-    workers.gate_metrics, workers.gate_s = mean_metrics(votes.groups), run.now - workers.step_began
+    workers.gate_votes, workers.gate_s = votes.groups, run.now - workers.step_began
     snapshot_every = run.config.snapshot_every or _affordable_snapshot_interval(run, votes)
     audit_s = max(vote.audit_s for vote in votes.common)
     is_redone = run.drift.limit == run.schedule.committed  # Audited as before, to be comparable.
@@ -164,7 +164,7 @@ def _on_ready(run: RunState, votes: Tally) -> m.Orders:
         schedule.note_saved(point)
         run.log("restored", step=point.step)
     elif point.step > schedule.committed:  # A rank died with its report of the step unsent.
-        _commit(run, point.step, workers.gate_s, workers.gate_metrics)
+        _commit(run, point.step, workers.gate_s, mean_metrics(workers.gate_votes))
     cause = next((vote.inexact for _, vote in sorted(votes.items()) if vote.inexact), "")
     lost = max(0, schedule.committed - point.step)
     if times := run.history.end_outage(plan.time, run.now, lost):

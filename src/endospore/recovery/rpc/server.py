@@ -16,6 +16,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from endospore.events import Event, kinds
 from endospore.events.wording import describe, printable
 from endospore.events.writer import EventWriter
@@ -222,7 +224,7 @@ class Server:
     ) -> None:
         alert = self.coordinator.is_alert(now)
         self._alert &= alert
-        relayed = n.Deliver(message, ranks, alert)
+        relayed = msgspec.Raw(msgspec.msgpack.encode(n.Deliver(message, ranks, alert)))  # Once for all.
         for peer in peers:
             try:
                 if peer.ranks and peer.is_relay:
