@@ -120,19 +120,20 @@ class Others:
             case orders.Send(digests):
                 return [self.pieces[digest] for digest in digests]
             case orders.Compare(duties):
-                return [self.checksums(duty, rank) for duty in duties]
+                return [self.digest(duty, rank) for duty in duties]
             case orders.Write(token, duties) if duties:
                 (self.folder / (name := shard_name(rank, token))).touch()
                 return ShardFile(name, "00000000")
         return None
 
-    def checksums(self, duty, rank):
+    def digest(self, duty, rank):
         """Replicas agree. Those of the first rank's shards have to give what it does."""
         count = len(duty.picks) if duty.picks else self.counts[duty.bundle]
         shape = self.bundles[duty.bundle].tensor.shape
+        info = held(shape, 0, self.shards) if shape else whole_tensor(FLOAT, ())
         if shape and rank % self.shards:
-            return np.random.default_rng(rank % self.shards).bytes(orders.CHECKSUM_BYTES * count)
-        return checksum_of_zeros(held(shape, 0, self.shards).shards[0].shape if shape else ()) * count
+            return orders.digest_of(info, str(rank % self.shards).encode())
+        return orders.digest_of(info, checksum_of_zeros(info.shards[0].shape) * count)
 
     def offer_of(self, rank):
         bundles = [

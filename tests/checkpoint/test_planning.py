@@ -95,6 +95,14 @@ def test_messages_do_not_grow_with_the_ranks_nor_the_manifest_with_tensors_times
     assert sizes[32] - sizes[4] < 200 * (32 - 4)
 
 
+def test_replicas_send_a_checksum_for_each_tensor_only_if_some_differ(tmp_path):
+    model = {f"{i}.step": np.array(float(i)) for i in range(300)}
+    states = [held(model, rows(rank, 1)) for rank in range(2)]
+    assert save_all(tmp_path, states)[1] < len(model)
+    states[1].source.arrays["7.step"][...] = -1
+    assert save_all(tmp_path, states)[1] > 4 * len(model)
+
+
 def test_a_rank_loads_its_part_from_two_files_and_makes_nothing_for_the_other_shards(tmp_path, monkeypatch):
     model, opened, compared = deep_model(70), [], []
     save_all(tmp_path, states := [held(model, rows(rank, 16)) for rank in range(16)])

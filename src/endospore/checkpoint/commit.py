@@ -22,6 +22,7 @@ from endospore.checkpoint.team import Meeting, Team
 from endospore.checkpoint.writer import (
     FIRST_ORDER,
     Compare,
+    ListChecksums,
     Obey,
     Offer,
     Send,
@@ -201,7 +202,9 @@ class _Commit:
         sums: list[list[bytes]] = []
         if any(planner.to_compare):
             reports = yield [msgspec.msgpack.encode(Compare(planner.to_compare[n])) for n in numbers]
-            sums = _decoded([reports[place] for place in places], list[bytes])
+            if not planner.all_agree(_decoded([reports[place] for place in places], list[bytes])):
+                reports = yield [msgspec.msgpack.encode(ListChecksums())] * len(ranks)
+                sums = _decoded([reports[place] for place in places], list[bytes])
         plan = add_rank_tensors(offers, merged, planner.plan(sums, balance=self._to.sink is None))
         if self._to.sink:
             plan = replace(plan, own=self._storable(plan))

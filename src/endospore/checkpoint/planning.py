@@ -10,7 +10,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, reduce
+from functools import reduce
 from operator import getitem
 from typing import NamedTuple
 
@@ -101,11 +101,6 @@ class _Family:
     #: For each shard, its copies, the lowest rank's first.
     copies: list[list[_Copy]]
 
-    @cached_property
-    def is_uniform(self) -> bool:
-        """Whether all who hold it give it one type and shape."""
-        return len({(c.info.dtype.name, c.info.shape) for copies in self.copies for c in copies}) == 1
-
 
 #: For tensors of a family, by their place in it, and for shards of them: the copies in groups of equals.
 _Differences = dict[int, dict[int, list[list[_Copy]]]]
@@ -115,7 +110,7 @@ class Planner:
     """Writers are numbered in the order of their ranks. A planner serves every save that it `fits`.
 
     Attributes:
-        to_compare: By writer, the shards of which `plan` needs checksums.
+        to_compare: By writer, the shards that have copies, and may differ from them.
     """
 
     def __init__(
@@ -149,13 +144,15 @@ class Planner:
         """Whether everything that this planner was made from is the same, on every rank."""
         return self._basis == _basis(roles, bundles, holders)
 
+    def all_agree(self, digests: Sequence[Sequence[bytes]]) -> bool:
+        """Whether the copies of every shard are equal, by the writers' digests of `to_compare`."""
+        return all(len({digests[writer][at] for writer, at in places}) == 1 for *_, places in self._doubtful)
+
     def plan(self, sums: Sequence[Sequence[bytes]], *, balance: bool) -> SavePlan:
-        """`sums` answers `to_compare`. Without `balance`, low ranks write all they can."""
+        """`sums` answers `to_compare`, or is empty if all agree. Unless `balance`, low ranks write most."""
         differences: defaultdict[_Family, _Differences] = defaultdict(dict)
-        for family, index, places in self._doubtful:
+        for family, index, places in self._doubtful if sums else ():
             found = [sums[writer][place] for writer, place in places]
-            if family.is_uniform and found.count(found[0]) == len(found):
-                continue
             for member, groups in _unequal(family.copies[index], found, len(family.names)).items():
                 differences[family].setdefault(member, {})[index] = groups
         if differences:

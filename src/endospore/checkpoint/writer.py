@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Collection, Sequence, Set
 from functools import reduce
 from typing import Annotated, Any, TypeAlias
@@ -82,9 +83,13 @@ class Send(msgspec.Struct, tag=True):
 
 
 class Compare(msgspec.Struct, tag=True):
-    """The report has for each duty the checksums of its shards, joined."""
+    """The report has for each duty one digest of its tensors' type, shape and checksums."""
 
     duties: list[Duty]
+
+
+class ListChecksums(msgspec.Struct, tag=True):
+    """The report has for each duty of the last `Compare` the checksums of its shards, joined."""
 
 
 class Write(msgspec.Struct, tag=True):
@@ -94,7 +99,7 @@ class Write(msgspec.Struct, tag=True):
     duties: list[Duty]
 
 
-_read_order = msgspec.msgpack.Decoder(Send | Compare | Write).decode
+_read_order = msgspec.msgpack.Decoder(Send | Compare | ListChecksums | Write).decode
 
 
 class ShardWriter:
@@ -122,19 +127,24 @@ class ShardWriter:
         self._tree, self._source, self._volatile, self._role = contents.tree, contents.source, volatile, role
         self._rank, self._folder, self._key, self._stage = rank, folder, key, stage
         self._bundles: list[list[str]] = []
+        self._sums: list[bytes] = []
         self.pieces: dict[str, bytes] = {}
 
     def obey(self, order: bytes) -> bytes:
         return msgspec.msgpack.encode(self._offer() if order == FIRST_ORDER else self._do(_read_order(order)))
 
-    def _do(self, order: Send | Compare | Write) -> object:
+    def _do(self, order: Send | Compare | ListChecksums | Write) -> object:
         match order:
             case Send(digests):
                 return [self.pieces[digest] for digest in digests]
             case Compare(duties):
                 shards = [[(name, duty.shard) for name in self._picked(duty)] for duty in duties]
                 sums = _checksums(self._source, [shard for some in shards for shard in some])
-                return [b"".join(map(sums.__getitem__, some)) for some in shards]
+                self._sums = [b"".join(map(sums.__getitem__, some)) for some in shards]
+                infos = [self._source.tensors[some[0][0]] for some in shards]
+                return list(map(digest_of, infos, self._sums))
+            case ListChecksums():
+                return self._sums
             case Write(token, duties):
                 self.share = self._stage(self._share(duties))
                 if self._folder is None or not self.share.tensors:
@@ -186,6 +196,10 @@ def _take_out(tree: Any, path: Sequence[str]) -> tuple[Any, dict[int, TensorRef]
 def write_shard(source: TensorSource, file: Location, key: bytes | None) -> ShardFile:
     with create_file(file, key) as writer:
         return ShardFile(file.name, write_safetensors(writer, source, {"format": "pt"}))
+
+
+def digest_of(info: TensorInfo, checksums: bytes) -> bytes:
+    return hashlib.sha256(f"{info.dtype.name} {list(info.shape)}".encode() + checksums).digest()[:16]
 
 
 def _checksums(source: TensorSource, shards: Collection[tuple[str, int]]) -> dict[tuple[str, int], bytes]:
