@@ -65,7 +65,9 @@ def test_a_barrier_waits_for_the_device():
 def test_an_error_or_a_timeout_fails_the_generation_and_never_the_process():
     with collectives_as_in_a_step() as (manager, x):
         dist.all_reduce(x)
-        manager._open_store().set("exception_dump", (1).to_bytes(4, "little"))  # As a peer's torch does.
+        manager._pool._open_store().set(
+            "exception_dump", (1).to_bytes(4, "little")
+        )  # As a peer's torch does.
         time.sleep(4)
 
         gpu.switch("stalled", 1)
@@ -92,6 +94,26 @@ def test_two_groups_with_waiting_kernels_are_aborted_together():
         manager.fail(manager.generation)
         assert ends(in_background(manager.settle))
         assert gpu.count("aborts") == 2
+
+
+@on_gpu
+def test_an_idle_communicator_outlasts_the_abort_of_a_busy_one():
+    with collectives_as_in_a_step() as (manager, x):
+        idle, unwanted = dist.new_group([0]), dist.new_group([0])
+        for group in (idle, unwanted):
+            dist.all_reduce(x, group=group)
+        manager.drain()
+        gpu.switch("stalled", 1)
+        dist.all_reduce(x)
+        manager.fail(manager.generation)
+        reported = {traffic.name: traffic.collectives for traffic in manager.idle_groups()}
+        assert reported == {idle.spec.name: 1, unwanted.spec.name: 1} and gpu.count("aborts") == 1
+        gpu.switch("stalled", 0)
+        manager.connect(manager.generation + 1, keep=[idle.spec.name])
+        for group in (idle, unwanted, None):
+            dist.all_reduce(x, group=group)
+        manager.drain()
+        assert (gpu.count("aborts"), gpu.count("inits")) == (2, 5) and not manager.failed
 
 
 @on_gpu
@@ -258,16 +280,14 @@ def test_a_group_connects_only_the_backends_that_it_uses():
         return sum("gloo" in name.read_text() for name in Path("/proc/self/task").glob("*/comm"))
 
     with collectives_as_in_a_step() as (manager, x):
-        dist.barrier()
-        before = gloo_threads()
-        used, _ = dist.new_group([0]), dist.new_group([0])
+        used, *_ = dist.new_group([0]), dist.new_group([0]), dist.new_group([0], backend="gloo")
         for generation in (1, 2):
             dist.all_reduce(x, group=used)
             assert gpu.count("inits") == generation
-            wait_for(lambda: gloo_threads() == before)
+            assert not gloo_threads()
             next_generation(manager)
         dist.barrier(used)
-        wait_for(lambda: gloo_threads() > before)
+        wait_for(gloo_threads)
         dist.all_reduce(x, group=used)
         dist.destroy_process_group(used)
         wait_for(lambda: gpu.count("destroys") == 1)

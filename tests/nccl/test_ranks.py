@@ -14,6 +14,7 @@ import endospore as es
 from endospore.events import EventReader
 from tests.nccl import gpu
 from tests.nccl.harness import HERE, on_gpu, run
+from tests.recovery.test_kept_groups import GRID, check_grid
 
 
 def events(folder, name):
@@ -47,6 +48,24 @@ def test_kills_and_a_second_fault_in_a_recovery_leave_the_same_bits(tmp_path, la
     assert digests[0] == digests[1]
     losses = [step["metrics"]["loss"] for step in events(tmp_path / "clean" / "run", "step")]
     assert 0 < losses[-1] < losses[0]
+
+
+def test_idle_groups_outlast_faults_and_no_gloo_mesh_is_made(tmp_path):
+    run(GRID, tmp_path, ranks=4)
+    assert not any(commit["meshes"] for commit in check_grid(tmp_path))
+    assert "live" in {event["source"] for event in events(tmp_path / "run", "recovered")}
+
+
+@on_gpu(ranks=3, deadline_s=120)
+def test_a_mesh_is_joined_by_members_that_do_not_use_it_or_have_destroyed_it():
+    with es.Job(None) as job:
+        for group in (dist.new_group(), dist.new_group(backend="gloo")):
+            if job.rank == 0:
+                time.sleep(0.5)
+                dist.send(torch.ones(1), 1, group)
+            elif job.rank == 1:
+                assert dist.recv(got := torch.zeros(1), 0, group) == 0 and got.item() == 1
+            dist.destroy_process_group(group)
 
 
 @on_gpu(ranks=2, deadline_s=120)

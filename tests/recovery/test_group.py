@@ -47,14 +47,14 @@ def test_a_new_groups_settings_reach_its_communicator_which_goes_when_it_is_dest
     with es.Job(None, backend="gloo"):
         group = dist.new_group([0], timeout=timedelta(seconds=9))
         dist.barrier(group, device_ids=[0])
-        communicators = group.manager._communicators
-        options = communicators[group.spec.name]._connection(None).backend.options
+        pool = group.manager._pool
+        options = pool.get(group.spec.name)._connection(None).backend.options
         assert (options._timeout.seconds, options.global_ranks_in_group) == (9, [0])
         assert options.group_name == group.group_name
         c10d._set_pg_timeout(timedelta(seconds=5), group)
         assert options._timeout.seconds == group.spec.timeout.seconds == 5
         dist.destroy_process_group(group)
-        wait_for(lambda: list(communicators) == ["world"])
+        wait_for(lambda: [communicator.spec.name for communicator in pool.all()] == ["world"])
         assert not group.manager.failed
 
 

@@ -1,4 +1,4 @@
-"""One generation's real backends for one group: which of them takes an operation, and cutting them off.
+"""The real backends for one group: which of them takes an operation, and cutting them off.
 
 The manager knows gloo and NCCL only through `Communicator`.
 """
@@ -8,11 +8,11 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -24,15 +24,28 @@ from endospore.pytorch.comm.spec import Collective, GroupSpec
 _SETTLE_TIMEOUT_S = 2.0
 # An aborted kernel passes its garbage on. By then the peers should have heard of the fault, and mask it.
 _ABORT_DELAY_S = 0.1
+_MESH_REQUESTS = "gloo/requests"
+_LEAST_POLL_S, _MOST_POLLS_A_SECOND = 0.1, 1000  # Of one rank, and of all together.
+
+
+class Traffic(NamedTuple):
+    """What a rank has really issued on a communicator, since the `generation` in which that was made."""
+
+    name: str
+    generation: int
+    size: int
+    collectives: int
+    unreceived: int  # Sends less receives.
 
 
 class Communicator:
-    """Connects gloo at once for the world and for a gloo group, and all else when it is first used.
+    """Connects NCCL when it is first used.
 
     Args:
         open_store: Gives a new client of the job's store.
         timeout: For the peers to arrive.
-        world: The same generation's communicator of all ranks, unless this is it.
+        lazy: Connect gloo's mesh of all members only when one of them needs it, and not at once. The others
+            join through `answer_mesh_requests`.
     """
 
     def __init__(
@@ -41,15 +54,32 @@ class Communicator:
         generation: int,
         spec: GroupSpec,
         timeout: timedelta,
-        world: Communicator | None,
+        *,
+        lazy: bool,
     ) -> None:
-        self._open_store, self._spec, self._timeout, self._world = open_store, spec, timeout, world
-        self._prefix, self._uses_nccl = f"generation/{generation}/{spec.name}", f"nccl/used/{spec.name}"
+        self.spec, self.generation = spec, generation
+        self._open_store, self._timeout, self._is_lazy = open_store, timeout, lazy
+        self._prefix = f"generation/{generation}/{spec.name}"
+        self._uses_nccl, self._wants_mesh = f"nccl/used/{spec.name}", f"{self._prefix}/wants-mesh"
         self._connections: dict[str, Connection] = {}
-        self._cut = False
-        self._lock = threading.Lock()
-        if world is None or spec.backend == "gloo":
+        self._collectives = self._unreceived = self._requests_seen = 0
+        self._is_paused = self._has_raised = False
+        self._lock = threading.RLock()
+        if not lazy:
             self._connection(None)
+
+    @property
+    def traffic(self) -> Traffic:
+        return Traffic(self.spec.name, self.generation, self.spec.size, self._collectives, self._unreceived)
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether every handshake that it began has succeeded, and every operation was taken."""
+        return not self._has_raised and all(connection.backend is not None for connection in self._all())
+
+    @property
+    def lacks_mesh(self) -> bool:
+        return "gloo" not in self._connections
 
     @property
     def is_awaited(self) -> bool:
@@ -73,22 +103,16 @@ class Communicator:
             connection.await_handshake()
 
     def issue(self, collective: Collective) -> dist.Work:
-        """Start an operation, once connected. Raises `ConnectionError` if the communicator is cut."""
-        spec, peer = self._spec, collective.peer
+        """Start an operation, once connected. Raises `ConnectionError` if it is paused or cut."""
+        spec, peer = self.spec, collective.peer
         device = collective.cuda_device if collective.uses_nccl else None
         if peer is not None and not 0 <= peer < spec.size:
             raise ValueError(f"cannot {collective.name} with rank {peer} of a group of {spec.size}")
-        owner, operation = self, collective.issue
-        if device and peer is not None:  # As in torch, it holds up only these two ranks, and no collective.
+        pair, operation = [], collective.issue
+        # As in torch, NCCL holds up only these two ranks. On the CPU, a script may receive from any source.
+        if peer is not None and (device or (self._is_lazy and not collective.from_script)):
             pair = sorted({spec.rank, peer})
-            operation = _addressed(collective, pair.index(peer), collective.arguments[-1])
-        elif self._world and spec.backend == "nccl" and collective.pairwise and not collective.parts:
-            # The other members would never come to a handshake of the group's own.
-            tag = zlib.crc32(f"{spec.name}/{collective.arguments[-1]}".encode()) >> 2 | 1 << 29
-            owner, pair = self._world, []
-            operation = _addressed(collective, None if peer is None else spec.global_rank(peer), tag)
-        else:
-            pair = []
+            operation = _addressed(collective, pair.index(peer))
 
         def issue(group: dist.ProcessGroup) -> dist.Work:
             try:
@@ -97,28 +121,42 @@ class Communicator:
                 nccl.close_group_left_open(group, collective, error)
                 raise
 
-        return owner._connection(device, pair).issue(issue)
+        with self._lock:
+            connection = self._connection(device, pair)
+            for part in collective.parts or [collective]:
+                if part.pairwise:
+                    self._unreceived += 1 if part.name == "send" else -1
+                else:
+                    self._collectives += 1
+        try:
+            return connection.issue(issue)
+        except BaseException:
+            self._has_raised = True  # The backend may or may not have counted it.
+            raise
 
-    @staticmethod
-    def source_rank(collective: Collective, inner: dist.Work) -> int:
-        """The rank in its group that a finished `recv_anysource` heard from."""
-        spec, source = collective.spec, inner._source_rank()
-        return spec.ranks.index(source) if spec.ranks and spec.backend == "nccl" else source
+    def reconnect(self, store: dist.Store, device: torch.device) -> None:
+        """Start NCCL and wait for it, if an earlier generation used it in this group."""
+        if store.check([self._uses_nccl]):
+            self._connection(device).await_handshake()
 
-    @staticmethod
-    def reconnect(communicators: Sequence[Communicator], device: torch.device) -> None:
-        """Start NCCL in the groups that earlier generations used it in, one after the other.
+    def answer_mesh_request(self, store: dist.Store, requests: int) -> None:
+        """Join gloo's mesh if a member has asked for it. The job's ranks have made so many `requests`."""
+        if self.lacks_mesh and requests != self._requests_seen:
+            if store.check([self._wants_mesh]):
+                self._connection(None, is_answer=True)
+            self._requests_seen = requests
 
-        That overlaps a recovery's transfer, and a batch of sends may then leave some members out.
-        """
-        with contextlib.suppress(ConnectionError, RuntimeError):  # A collective will meet that too.
-            store = communicators[0]._open_store()
-            for communicator in communicators:
-                if store.check([communicator._uses_nccl]):
-                    communicator._connection(device).await_handshake()
+    def pause(self) -> None:
+        """Take no more operations, and begin no handshake."""
+        with self._lock:
+            self._is_paused = True
+
+    def resume(self, timeout: timedelta) -> None:
+        self.set_timeout(timeout)
+        self._is_paused = False
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._spec = replace(self._spec, timeout=timeout)
+        self.spec = replace(self.spec, timeout=timeout)
         for connection in self._all():
             connection.set_timeout(timeout)
 
@@ -131,8 +169,7 @@ class Communicator:
     def cut(communicators: Sequence[Communicator]) -> None:
         """Fail whatever is in flight, and take no more data from any peer."""
         for communicator in communicators:
-            with communicator._lock:
-                communicator._cut = True
+            communicator.pause()
         left = [c for communicator in communicators for c in communicator._all() if c.cut()]
         # Each abort may wait for a kernel that only another one ends, so all run at once.
         aborts = [threading.Thread(target=c.abort, name="endospore-abort", daemon=True) for c in left]
@@ -151,7 +188,9 @@ class Communicator:
     def _all(self) -> list[Connection]:
         return list(self._connections.values())
 
-    def _connection(self, device: torch.device | None, pair: Sequence[int] = ()) -> Connection:
+    def _connection(
+        self, device: torch.device | None, pair: Sequence[int] = (), *, is_answer: bool = False
+    ) -> Connection:
         """That of NCCL on a device or of gloo, among a pair of the members or all of them."""
         key = "-".join(["nccl" if device else "gloo", *map(str, pair)])
 
@@ -159,13 +198,16 @@ class Communicator:
             store = self._open_store()
             if key == "nccl":
                 store.set(self._uses_nccl, "")
+            elif key == "gloo" and self._is_lazy and not is_answer:
+                store.set(self._wants_mesh, "")
+                store.add(_MESH_REQUESTS, 1)
             return store
 
         with self._lock:
-            if self._cut:
+            if self._is_paused:
                 raise ConnectionError("the group is not connected: a peer is missing")
             if key not in self._connections:
-                spec = self._spec
+                spec = self.spec
                 if pair:
                     ranks = tuple(map(spec.global_rank, pair))
                     spec = replace(spec, rank=pair.index(spec.rank), size=len(pair), ranks=ranks)
@@ -174,12 +216,30 @@ class Communicator:
             return self._connections[key]
 
 
-def _addressed(
-    collective: Collective, peer: int | None, tag: int
-) -> Callable[[dist.ProcessGroup], dist.Work]:
-    """The same send or receive, for a group that numbers its ranks differently."""
-    arguments = collective.arguments[0], *(() if peer is None else (peer,)), tag
-    return lambda group: getattr(group, collective.name)(*arguments)
+def answer_mesh_requests(
+    open_store: Callable[[], dist.Store],
+    communicators: Callable[[], Iterable[Communicator]],
+    world_size: int,
+    ended: threading.Event,
+) -> None:
+    """Until the generation has `ended`, join each mesh that a peer asks for.
+
+    gloo's handshake needs every member, and a send or an asynchronous collective must not wait until the
+    others' scripts come to that group.
+    """
+    with contextlib.suppress(RuntimeError):  # The store is gone, which a collective will meet too.
+        store = open_store()
+        while not ended.wait(max(_LEAST_POLL_S, world_size / _MOST_POLLS_A_SECOND)):
+            requests = store.add(_MESH_REQUESTS, 0)
+            for communicator in communicators():
+                with contextlib.suppress(ConnectionError):  # The script has just destroyed this group.
+                    communicator.answer_mesh_request(store, requests)
+
+
+def _addressed(collective: Collective, peer: int) -> Callable[[dist.ProcessGroup], dist.Work]:
+    """The same send or receive, for a pair of ranks that is a group of its own."""
+    tensors, _, tag = collective.arguments
+    return lambda group: getattr(group, collective.name)(tensors, peer, tag)
 
 
 def is_connection_error(error: Exception) -> bool:

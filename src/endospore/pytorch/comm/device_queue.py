@@ -20,6 +20,7 @@ import torch.distributed as dist
 from endospore.pytorch.comm.spec import Collective
 
 _POLL_S = 0.1
+_LAST_LOOK_S = 0.25
 _INDEX_TYPES = torch.int32, torch.int64, torch.bool
 _RELAXED_CAPTURE = 2  # cudaStreamCaptureModeRelaxed
 
@@ -68,6 +69,7 @@ class DeviceQueue:
         self._numbers = itertools.count()
         self._turns: deque[_Turn] = deque()
         self._waits: deque[_Wait] = deque()
+        self._unfinished: set[str] | None = None
         self._standing: torch.Tensor | None = None
         self._ended = threading.Event()
         self._lock = threading.Lock()
@@ -75,14 +77,14 @@ class DeviceQueue:
 
     def add(self, collective: Collective, issue: Callable[[], dist.Work]) -> Queued:
         turn = _Turn((collective.spec.name, collective.peer), next(self._numbers), mark())
-        queued = self._latest[turn.lane] = Queued(self, turn, collective, issue)
-        self._turns.append(turn)
+        self._turns.append(turn)  # First, so that `unfinished` knows of one that is still being issued.
         with self._lock:
             if self._watcher is None:
                 self._watcher = threading.Thread(
                     target=self._watch, args=(collective.cuda_device,), name="endospore-device", daemon=True
                 )
                 self._watcher.start()
+        queued = self._latest[turn.lane] = Queued(self, turn, collective, issue)
         return queued
 
     def take_latest(self) -> list[Queued]:
@@ -97,6 +99,15 @@ class DeviceQueue:
             self._latest, self.waiting = {}, False
             if self._standing is not None:
                 ctypes.memset(self._standing.data_ptr(), 0, 1)
+
+    def unfinished(self) -> set[str] | None:
+        """After `end`, the groups with an operation not seen to end, or None if CUDA does not answer."""
+        with self._lock:
+            watcher = self._watcher
+        if watcher is None:
+            return set()
+        watcher.join(_LAST_LOOK_S)
+        return self._unfinished
 
     def close(self, timeout_s: float) -> None:
         if self._watcher:
@@ -117,15 +128,25 @@ class DeviceQueue:
         _runtime("SetDevice")(device.index)
         waits: list[_Wait] = []
         turns: list[_Turn] = []
-        while not self._ended.wait(_POLL_S):
-            self._poll()
+        open_lanes: dict[_Lane, int] = {}  # With the number of the latest operation.
+        is_last = False
+        while not is_last:
+            if not (is_last := self._ended.wait(_POLL_S)):
+                self._poll()
             waits += [self._waits.popleft() for _ in range(len(self._waits))]
-            turns += [self._turns.popleft() for _ in range(len(self._turns))]
-            turns = [turn for turn in turns if not _has_fired(turn.issued)]
-            waits = [wait for wait in waits if not _has_fired(wait.ended)]
+            added = [self._turns.popleft() for _ in range(len(self._turns))]
+            open_lanes |= {turn.lane: turn.number for turn in added}
+            turns = [turn for turn in (*turns, *added) if not _has_fired(turn.issued)]
+            earlier, waits = waits, []
+            for wait in earlier:
+                if not _has_fired(wait.ended):
+                    waits.append(wait)
+                elif open_lanes.get(wait.turn.lane) == wait.turn.number:
+                    del open_lanes[wait.turn.lane]
             first_unready = {turn.lane: turn.number for turn in reversed(turns)}
             ready = [w for w in waits if w.turn.number < first_unready.get(w.turn.lane, math.inf)]
             self.waiting = any(_has_fired(wait.began) for wait in ready) and not self._ended.is_set()
+        self._unfinished = {group for group, _ in open_lanes}
 
 
 class Queued:

@@ -160,6 +160,7 @@ class PermanentGroup(dist.ProcessGroup):
     def submit(self, collective: Collective) -> Work | None:
         """Returns None for an operation that has joined a batch, which has one `Work` for all."""
         nccl.refuse_capture(collective)
+        collective.from_script = True
         if task := self.manager.task:
             return task.run(collective)
         if self._batch is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
@@ -14,11 +14,10 @@ import torch
 import torch.distributed as dist
 
 from endospore.pytorch.comm.clock import WorkClock
-from endospore.pytorch.comm.communicator import Communicator, await_quiet, is_connection_error
+from endospore.pytorch.comm.communicator import Traffic, await_quiet, is_connection_error
 from endospore.pytorch.comm.device_queue import DeviceQueue, Queued
+from endospore.pytorch.comm.pool import CLEANUP_TIMEOUT_S, CommunicatorPool
 from endospore.pytorch.comm.spec import Collective, GroupSpec
-
-_CLEANUP_TIMEOUT_S = 5.0
 
 
 class Work(dist.Work):
@@ -105,7 +104,7 @@ class Work(dist.Work):
         return self.collective.outputs
 
     def _source_rank(self) -> int:
-        return Communicator.source_rank(self.collective, self.inner) if self.inner and self.completed else 0
+        return self.inner._source_rank() if self.inner and self.completed else 0
 
 
 class Task:
@@ -142,7 +141,7 @@ class Task:
 
 
 class CommManager:
-    """Owns a process's communicators. Any thread may call `fail`.
+    """Issues a process's collectives, and follows each to its end. Any thread may call `fail`.
 
     Attributes:
         route: Decides what becomes of each collective that the script issues. By default it is started.
@@ -158,19 +157,14 @@ class CommManager:
         self.error: str | None = None
         self.issued = self.muted = 0
         self.clock = WorkClock(on_device=world.backend == "nccl")
-        self._open_store = open_store
-        self._groups = {world.name: world}
         self.listeners: list[Callable[[Collective], object]] = []
-        self._communicators: dict[str, Communicator] = {}
+        self._pool = CommunicatorPool(open_store, world)
         self._in_flight: dict[int, Work] = {}
         self._device_queue = DeviceQueue(self._look_for_errors)
         self._tasks: list[Task] = []
         self._tasks_begun: dict[str, int] = {}  # In this generation, by group.
         self._on_thread = threading.local()
         self._failed_generation = 0
-        self._cleaner: threading.Thread | None = None
-        self._quiet = threading.Event()
-        self._quiet.set()
         self._lock = threading.RLock()
 
     @property
@@ -182,13 +176,13 @@ class CommManager:
         """Whether an operation that somebody waits for is unfinished. This does not call CUDA."""
         with self._lock:
             watched = any(work.watched for work in self._in_flight.values())
-            connecting = any(communicator.is_awaited for communicator in self._communicators.values())
+            connecting = any(communicator.is_awaited for communicator in self._pool.all())
         return watched or connecting or self._device_queue.waiting
 
     @property
     def is_starting_nccl(self) -> bool:
         """Whether a collective waits for NCCL to make a communicator, which every member has come to."""
-        return any(communicator.is_starting_nccl for communicator in list(self._communicators.values()))
+        return any(communicator.is_starting_nccl for communicator in self._pool.all())
 
     @property
     def in_flight(self) -> bool:
@@ -197,28 +191,23 @@ class CommManager:
 
     def add(self, spec: GroupSpec) -> None:
         """Register a group, to be connected in this generation and in every later one."""
-        with self._lock:
-            self._groups[spec.name] = spec
-            self._connect(spec)
+        self._pool.add(spec)
 
     def remove(self, spec: GroupSpec) -> None:
         """Forget a group. Its communicator is freed once what was issued on it has finished."""
         with self._lock:
-            if spec.name == self.world.name or not self._groups.pop(spec.name, None):
-                return
-            if communicator := self._communicators.get(spec.name):
-                works = [work for work in self._in_flight.values() if work.collective.spec.name == spec.name]
-                arguments = spec.name, communicator, works
-                threading.Thread(
-                    target=self._free, args=arguments, name="endospore-free", daemon=True
-                ).start()
+            works = [work for work in self._in_flight.values() if work.collective.spec.name == spec.name]
+
+        def finish() -> None:
+            for work in works:
+                self.watch(work)
+                work._done.wait(work.collective.spec.timeout.total_seconds())
+
+        self._pool.remove(spec, finish)
 
     def set_timeout(self, spec: GroupSpec, timeout: timedelta) -> GroupSpec:
         """Returns the group's new description."""
-        with self._lock:
-            self._groups[spec.name] = spec = replace(spec, timeout=timeout)
-            if communicator := self._communicators.get(spec.name):
-                communicator.set_timeout(timeout)
+        self._pool.set_timeout(spec := replace(spec, timeout=timeout))
         return spec
 
     # Background tasks.
@@ -249,53 +238,64 @@ class CommManager:
 
     # Generations.
 
-    def connect(self, generation: int) -> None:
-        """Start a generation. This does not wait for the peers; the first collective does."""
+    def connect(self, generation: int, keep: Collection[str] = ()) -> None:
+        """Start a generation. This does not wait for the peers; the first collective does.
+
+        The `idle_groups` that are named in `keep` stay connected. All of their members must keep them.
+        """
         self.settle()
         with self._lock:
             self.generation, self.error = generation, None
             self._tasks, self._tasks_begun = [], {}
             self._device_queue.end()
             self._device_queue = DeviceQueue(self._look_for_errors)
-            for spec in self._groups.values():
-                self._connect(spec)
-            if self.world.backend == "nccl" and not self.failed:
-                device = torch.device("cuda", torch.cuda.current_device())
-                arguments = list(self._communicators.values()), device
-                threading.Thread(
-                    target=Communicator.reconnect, args=arguments, name="endospore-reconnect", daemon=True
-                ).start()
+            if self.failed:  # The peers may have used an idle communicator since, or cut it.
+                self._pool.discard(range(self.world.size))
+            elif not self._pool.connect(generation, keep):
+                self.fail(generation, "a group that was to stay connected has been cut")
 
-    def fail(self, generation: int, error: str | None = None) -> None:
-        """End a generation: release whoever waits in it, and mute what is issued from now on."""
+    def fail(self, generation: int, error: str | None = None, *, lost: Collection[int] = ()) -> None:
+        """End a generation: release whoever waits in it, and mute what is issued from now on.
+
+        That cuts each group with an unfinished operation or a `lost` rank. A peer that waits in another
+        is released when it fails the generation too.
+        """
         with self._lock:
             if generation <= self._failed_generation:
+                if lost:
+                    self._pool.discard(lost)
                 return
             self._failed_generation, self.error = generation, error
-            communicators, self._communicators = list(self._communicators.values()), {}
+            communicators, queue = self._pool.pause(), self._device_queue
             works, self._in_flight = list(self._in_flight.values()), {}
-            self._device_queue.end()
-            earlier, self._quiet = self._quiet, threading.Event()
-            arguments = (communicators, works, earlier, self._quiet)
-            self._cleaner = threading.Thread(
-                target=_abandon, args=arguments, name="endospore-abandon", daemon=True
-            )
-            self._cleaner.start()
+            queue.end()
+            specs = [*(work.collective.spec for work in works), *(task.spec for task in self._tasks)]
+
+            def find_busy() -> set[str]:
+                names = {communicator.spec.name for communicator in communicators}
+                busy = {c.spec.name for c in communicators if c.spec.has_any(lost)} | {s.name for s in specs}
+                on_device = None if names <= busy else queue.unfinished()
+                return names if on_device is None else busy | on_device
+
+            self._pool.retire(communicators, find_busy, lambda: _abandon(works))
+
+    def idle_groups(self) -> list[Traffic]:
+        """Those that a failed generation has left connected, with all of this rank's operations finished."""
+        return self._pool.idle()
 
     def await_handshakes(self) -> None:
-        """Return once each group is connected, or never will be."""
-        for communicator in list(self._communicators.values()):
+        """Return once all that has begun to connect is connected, or never will be."""
+        for communicator in self._pool.all():
             communicator.await_handshake()
 
     def settle(self) -> None:
         """Wait until the operations of a failed generation can touch no tensor."""
-        self._quiet.wait(self.world.timeout.total_seconds())
+        self._pool.settle()
 
     def close(self) -> None:
-        self.fail(self.generation)
-        if self._cleaner:
-            self._cleaner.join(_CLEANUP_TIMEOUT_S)
-        self._device_queue.close(_CLEANUP_TIMEOUT_S)
+        self.fail(self.generation, lost=range(self.world.size))
+        self._pool.join()
+        self._device_queue.close(CLEANUP_TIMEOUT_S)
 
     # Collectives.
 
@@ -303,7 +303,7 @@ class CommManager:
         """Issue a collective, or `mute` it if the generation has failed. Only a caller's mistake raises."""
         self.issued += 1
         self.clock.note_collective()
-        for listener in self.listeners if collective.spec.name in self._communicators else ():
+        for listener in self.listeners if self._pool.get(collective.spec.name) else ():
             listener(collective)
         return self.launch(collective)
 
@@ -311,14 +311,15 @@ class CommManager:
         """Like `start`, for a collective that is no part of the training's order."""
         with self._lock:
             generation, queue = self.generation, self._device_queue
-            communicator = self._communicators.get(collective.spec.name)
-        if communicator is None:
+            communicator = self._pool.get(collective.spec.name)
+        if communicator is None or collective.uses_nccl:  # An abort under way could wait for our kernel.
             self.settle()
+        if communicator is None:
             return self.mute(collective)
         work = Work(self, collective)
         try:
             with self._lock:
-                if self.failed:
+                if self._failed_generation >= generation:
                     raise ConnectionError
                 if not collective.uses_nccl:
                     self._in_flight[id(work)] = work
@@ -376,36 +377,16 @@ class CommManager:
                 work.waiter = threading.Thread(target=self._await, args=(work, self.generation), daemon=True)
                 work.waiter.start()
 
-    def _connect(self, spec: GroupSpec) -> None:
-        if self.failed:
-            return
-        world = self._communicators.get(self.world.name)
-        self._communicators[spec.name] = Communicator(
-            self._open_store, self.generation, spec, self.world.timeout, world
-        )
-
     def _look_for_errors(self) -> None:
         """A broken link kills no process, so no interrupt would come to end the kernels that wait on it."""
         with self._lock:
-            for name, communicator in self._communicators.items():
+            for communicator in self._pool.all():
                 if communicator.has_failed:
-                    group = name.partition("@")[0]
+                    group = communicator.spec.name.partition("@")[0]
                     return self.fail(
                         self.generation, f"an NCCL operation of group {group} failed or timed out"
                     )
         return None
-
-    def _free(self, name: str, communicator: Communicator, works: list[Work]) -> None:
-        """Until it is taken off the list, a fault cuts it like any other."""
-        for work in works:
-            self.watch(work)
-            work._done.wait(work.collective.spec.timeout.total_seconds())
-        communicator.shut_down()
-        with self._lock:
-            if self._communicators.get(name) is not communicator:
-                return
-            del self._communicators[name]
-        communicator.destroy()
 
     def _follow(self, work: Work, generation: int) -> None:
         try:
@@ -437,12 +418,9 @@ class CommManager:
         work.release()
 
 
-def _abandon(
-    communicators: list[Communicator], works: Sequence[Work], earlier: threading.Event, quiet: threading.Event
-) -> None:
+def _abandon(works: Sequence[Work]) -> None:
+    """Release those who wait for operations whose communicators have been cut."""
     try:
-        earlier.wait(_CLEANUP_TIMEOUT_S)
-        Communicator.cut(communicators)
         if works:
             await_quiet(work.waiter for work in works if work.waiter)
         for work in works:
@@ -450,6 +428,3 @@ def _abandon(
     finally:
         for work in works:
             work.release()
-        quiet.set()
-    for communicator in communicators:
-        communicator.destroy()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 @dataclass(frozen=True)
 class GroupSpec:
-    """A process group's description, from which each generation makes its `Communicator`."""
+    """A process group's description, from which its `Communicator` is made."""
 
     name: str
     rank: int
@@ -25,6 +25,9 @@ class GroupSpec:
 
     def global_rank(self, rank: int) -> int:
         return self.ranks[rank] if self.ranks else rank
+
+    def has_any(self, global_ranks: Collection[int]) -> bool:
+        return any(rank in global_ranks for rank in self.ranks) if self.ranks else bool(global_ranks)
 
     def identify(self, options: Any) -> None:
         """Name the group in a backend's options, for torch's logs and its flight recorder."""
@@ -46,6 +49,7 @@ class Collective:
     arguments: tuple[Any, ...] = ()
     parts: Sequence[Collective] = ()  # Of a batch.
     syncs_module: bool = field(default=False, init=False)  # DDP is copying parameters or buffers.
+    from_script: bool = field(default=False, init=False)  # It came through a process group.
 
     @property
     def cuda_device(self) -> torch.device | None:

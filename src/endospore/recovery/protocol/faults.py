@@ -13,20 +13,20 @@ from msgspec.structs import replace
 from endospore.recovery.protocol import giving_up
 from endospore.recovery.protocol import messages as m
 from endospore.recovery.protocol.actions import Evict, Replace
-from endospore.recovery.protocol.planning import RecoveryPlan, RecoveryRound, common_snapshots
+from endospore.recovery.protocol.planning import RecoveryPlan, RecoveryRound, common_snapshots, groups_to_keep
 from endospore.recovery.protocol.policy import Fault, Response, choose_response
 from endospore.recovery.protocol.run_state import RunState, SentPlan
 from endospore.recovery.protocol.tally import Tally
 
 
-def interrupt(run: RunState) -> RecoveryRound:
+def interrupt(run: RunState, lost: Sequence[int] = ()) -> RecoveryRound:
     """End the generation, unless it has ended. Returns the recovery that is under way."""
     workers = run.workers
     run.watchdog.note_progress(run.now)
     recovery = workers.recovery = workers.recovery or RecoveryRound()
     if not recovery.interrupted:
         recovery.interrupted, workers.votes = True, Tally()
-        run.send(workers.pids if workers.welcomed else (), m.Interrupt(run.generation))
+        run.send(workers.pids if workers.welcomed else (), m.Interrupt(run.generation, tuple(lost)))
     return recovery
 
 
@@ -46,6 +46,7 @@ def on_fault(run: RunState, found: m.LocalFault, ranks: list[int], response: Res
     step, kind, detail = run.schedule.committed + 1, found.kind, found.detail
     attempts = run.history.attempts
     run.history.note_fault(run.now, 0.0)
+    lost = ranks if kind in ("death", "hang") else []
     if kind not in ("death", "hang") and response is None:
         attempts[step] += 1
     fault = Fault(kind=kind, ranks=tuple(ranks), step=step, attempt=attempts[step], detail=detail)
@@ -55,7 +56,7 @@ def on_fault(run: RunState, found: m.LocalFault, ranks: list[int], response: Res
         if problem:
             run.log("warning", message=f"the policy was passed over: {problem}")
     run.log("fault", kind=kind, ranks=ranks, step=step, detail=detail, response=response)
-    recovery = (kind == "bad-step" and run.workers.recovery) or interrupt(run)
+    recovery = (kind == "bad-step" and run.workers.recovery) or interrupt(run, lost)
     recovery.faults.append((fault, response))
     if fault.attempt > run.config.max_retries:
         recovery.give_up = f"step {step} failed {fault.attempt} times, lastly on rank {ranks[0]}: {detail}"
@@ -155,9 +156,10 @@ def _decide(run: RunState, recovery: RecoveryRound) -> None:
     if recovery.needs == {"reconnect"} and not recovery.needs_fresh_workers:
         run.generation += 1
         recovery.interrupted = False
+        for places, ranks in groups_to_keep(recovery.halts).items():
+            run.send(ranks, m.Plan(run.generation, None, keep_groups=places))
         for rank in range(run.size):
             recovery.drop_halt(rank)
-        run.send(range(run.size), m.Plan(run.generation, None))
         return
     keepers = run.history.retry_with_variables(recovery, run.schedule.committed + 1)
     if (complaint := recovery.complaint()) and not keepers:
@@ -186,7 +188,11 @@ def _send_plan(run: RunState, recovery: RecoveryRound, plan: RecoveryPlan, keepe
         receivers[donor] += (receiver,)
     common = m.Plan(run.generation, plan.source, plan.point, replay=not fresh, highest=run.schedule.highest)
     special = plan.donors.keys() | receivers.keys() | keepers
-    run.send((rank for rank in range(run.size) if rank not in special), common)
+    own: dict[int, m.Plan] = {}
+    for places, ranks in groups_to_keep(recovery.halts).items():
+        alike = replace(common, keep_groups=places)
+        run.send((rank for rank in ranks if rank not in special), alike)
+        own |= dict.fromkeys(special.intersection(ranks), alike)
     for rank in sorted(special, reverse=True):
-        own = replace(common, donor=plan.donors.get(rank), receivers=receivers[rank])
-        run.send([rank], replace(own, keep_variables=rank in keepers))
+        transfer = replace(own[rank], donor=plan.donors.get(rank), receivers=receivers[rank])
+        run.send([rank], replace(transfer, keep_variables=rank in keepers))

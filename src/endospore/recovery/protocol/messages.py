@@ -112,6 +112,16 @@ class Finished(Message, frozen=True):
     work_s: float = 0.0  # Time in the step that was not spent waiting for peers.
 
 
+class IdleGroup(NamedTuple):
+    """A process group that is still connected, with every operation that this rank issued on it finished."""
+
+    name: str
+    generation: int  # In which it was connected.
+    size: int
+    collectives: int
+    unreceived: int  # Sends less receives.
+
+
 class Halt(Message, frozen=True):
     """This rank waits for a `Plan`, and says what it holds."""
 
@@ -121,7 +131,8 @@ class Halt(Message, frozen=True):
     snapshots: tuple[Point, ...] = ()
     checkpoint: int = 0
     fresh: bool = False  # It ran the set-up together with the others, and has not trained.
-    failed: bool = False  # Its connections are cut, so the others' must be too.
+    failed: bool = False  # Its collectives are muted, so the others must be interrupted.
+    idle: tuple[IdleGroup, ...] = ()
     #: "reconnect": the code after a discarded step needs the peers. "restart": only a fresh process can go
     #: on. "exit": the script has raised an error.
     needs: Literal["state", "reconnect", "restart", "exit"] = "state"
@@ -197,9 +208,10 @@ class Proceed(Message, frozen=True):
 
 
 class Interrupt(Message, frozen=True):
-    """The generation is over."""
+    """The generation is over. Groups with one of the `lost` ranks will not be kept."""
 
     generation: int
+    lost: tuple[int, ...] = ()
 
 
 class Reject(Message, frozen=True):
@@ -209,7 +221,7 @@ class Reject(Message, frozen=True):
 class Plan(Message, frozen=True):
     """Return to the boundary `point`, with bulk state from `source`. With no source, only reconnect.
 
-    Of a checkpoint, only the step is known. If `generation` is the present one, connections stay.
+    Of a checkpoint, only the step is known. If `generation` is the present one, all connections stay.
     """
 
     generation: int
@@ -220,6 +232,7 @@ class Plan(Message, frozen=True):
     replay: bool = False  # As in `Welcome`, for the code that leads from here to the boundary.
     keep_variables: bool = False  # Run the step again with the variables as it left them.
     highest: int = 0  # The highest step that has ever committed on any rank.
+    keep_groups: tuple[int, ...] = ()  # Those that stay connected, as places in its `Halt.idle`.
 
 
 class Salvage(Message, frozen=True):

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from endospore.recovery.protocol.messages import Halt, LocalFault, Point, Salvage, Source
+from endospore.recovery.protocol.messages import Halt, IdleGroup, LocalFault, Point, Salvage, Source
 from endospore.recovery.protocol.policy import Fault, Response
 
 Halts = Mapping[int, Halt]
@@ -26,7 +26,7 @@ class RecoveryRound:
     halts: dict[int, Halt] = field(default_factory=dict)
     faults: list[tuple[Fault, Response]] = field(default_factory=list)
     spike: tuple[LocalFault, list[int]] | None = None
-    interrupted: bool = False  # The ranks' connections are cut.
+    interrupted: bool = False  # The generation has ended.
     replaced: set[int] = field(default_factory=set)
     lost: set[int] = field(default_factory=set)  # Ranks that are not coming back.
     regrouping: bool = False  # The launcher wants every worker restarted, which the budget does not pay for.
@@ -105,6 +105,28 @@ class RecoveryRound:
 
 def common_snapshots(halts: Halts) -> set[Point]:
     return set.intersection(*(set(halt.snapshots) for halt in halts.values()))
+
+
+def groups_to_keep(halts: Halts) -> dict[tuple[int, ...], list[int]]:
+    """Find the groups that are idle and in step on every member. A replacement has none.
+
+    Returns the ranks by which of their `Halt.idle` those are, so that ranks alike can get one message.
+    """
+    reports = defaultdict[tuple[str, int], list[IdleGroup]](list)
+    for halt in halts.values():
+        for group in halt.idle:
+            reports[group.name, group.generation].append(group)
+    agreed = {
+        key
+        for key, found in reports.items()
+        if all((group.size, group.collectives) == (len(found), found[0].collectives) for group in found)
+        and not sum(group.unreceived for group in found)
+    }
+    ranks = defaultdict[tuple[int, ...], list[int]](list)
+    for rank, halt in sorted(halts.items()):
+        places = (at for at, group in enumerate(halt.idle) if (group.name, group.generation) in agreed)
+        ranks[tuple(places)].append(rank)
+    return ranks
 
 
 def _from_replicas(halts: Halts, replicas: Sequence[int]) -> RecoveryPlan | None:

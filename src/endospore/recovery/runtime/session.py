@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any, NoReturn
 
@@ -29,6 +29,7 @@ LastBreath = Callable[[m.Salvage | None], int]
 """Writes a last-breath checkpoint as ordered, or alone if the coordinator is gone. Returns its step."""
 
 _STEP_STATES = IN_BLOCK | {State.AT_BOUNDARY, State.PREPARED}
+_MOST_KEPT_GROUPS = 4096  # A message's size is limited.
 
 
 def phase(name: str) -> contextlib.AbstractContextManager[Any]:
@@ -159,7 +160,7 @@ class WorkerSession:
             self._saving = before
 
     def fail(self, fault: m.LocalFault | None = None) -> None:
-        """Give up the work since the last boundary, and cut the connections so that no peer waits for it."""
+        """Give up the work since the last boundary, and mute collectives. Its halt interrupts the peers."""
         self.worker.fail(fault)
         self.comm.fail(self.comm.generation)
         self.readbacks.join()
@@ -192,7 +193,8 @@ class WorkerSession:
         if self.comm.error and not self.worker.fault:
             self.worker.fault = m.LocalFault("collective", self.comm.error[:500])
         with phase("halt"):
-            self.send(self.worker.halt(failed=self.failed, **holdings))
+            idle = tuple(m.IdleGroup(*group) for group in self.comm.idle_groups()[:_MOST_KEPT_GROUPS])
+            self.send(self.worker.halt(failed=self.failed, idle=idle, **holdings))
             while not isinstance(answer := self._next(m.Plan, m.Salvage), m.Plan):
                 if isinstance(answer, m.Salvage):
                     self.send(_salvaged(last_breath, answer))
@@ -204,7 +206,7 @@ class WorkerSession:
         self.rejected = False
         if answer.generation != self.comm.generation:
             self.comm.fail(self.comm.generation)
-            self._connect()
+            self._connect([idle[place].name for place in answer.keep_groups])
         return answer
 
     def _next(self, *kinds: type[m.Message]) -> m.FromCoordinator:
@@ -215,8 +217,8 @@ class WorkerSession:
             if isinstance(message, (*kinds, m.Dismiss)) and not is_stale:
                 return message
 
-    def _connect(self) -> None:
-        self.comm.connect(generation := self.worker.generation)
+    def _connect(self, keep: Collection[str] = ()) -> None:
+        self.comm.connect(generation := self.worker.generation, keep)
         prefix = f"team/{generation}"
         install_team(
             Team(
@@ -234,7 +236,10 @@ class WorkerSession:
         raise RecoveryError(reason) from None
 
     def _interrupted(self, interrupt: m.Interrupt | None) -> None:
-        self.comm.fail(interrupt.generation if interrupt else sys.maxsize)
+        if interrupt:
+            self.comm.fail(interrupt.generation, lost=interrupt.lost)
+        else:
+            self.comm.fail(sys.maxsize, lost=range(self.size))
 
     def _heartbeat(self) -> m.Heartbeat:
         comm, worker = self.comm, self.worker
