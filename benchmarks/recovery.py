@@ -81,7 +81,10 @@ def recovery(title, workers, model, kills, every, *flags, after=2):
     """Each kill strikes the step that is `after` steps past a checkpoint."""
     kill_at = [every * number + after for number in range(1, kills + 1)]
     medians = {}
-    for runtime in (*LAUNCHERS, *["lm-resiliency"] * bool(find_spec("lm_resiliency"))):
+    for runtime in (
+        *LAUNCHERS,
+        *["lm-resiliency"] * bool(find_spec("lm_resiliency") and model is SMALL and not flags),
+    ):
         steps, struck = run(
             runtime, workers, *flags, "--kill-at", *kill_at, **model, steps=kill_at[-1] + 1, save_every=every
         )

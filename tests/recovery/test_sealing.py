@@ -1,6 +1,7 @@
 """A large snapshot gets its checksum and its copy on the buddy node beside the steps that follow."""
 
 import contextlib
+import itertools
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,11 +12,17 @@ import torch
 from torch import nn
 
 import endospore as es
+from endospore.checkpoint.writer import write_shard
+from endospore.pytorch.state.capture import capture
 from endospore.recovery.hostmem.mirror import MirroredSlots
 from endospore.recovery.hostmem.placement import NodeSlot, Placement, SharedPlacement
 from endospore.recovery.hostmem.slot_server import SlotClient, SlotServer
 from endospore.recovery.hostmem.slots import MemorySlots, new_memory
+from endospore.recovery.protocol.messages import Heartbeat
+from endospore.recovery.protocol.watchdog import Watchdog
 from endospore.recovery.runtime import checkpointer
+from endospore.recovery.runtime.checkpointer import _Interruptible
+from endospore.storage.locate import locate
 from tests.recovery.simulation import World
 from tests.recovery.test_protocol import SCRIPTS, assert_clean
 
@@ -88,3 +95,28 @@ def test_a_record_does_not_wait_behind_a_snapshot_and_a_seal_ends_only_when_the_
         released.set()
         sealing.result(60)
         assert b"".join(copy.read(7)[1]) == b"snapshot"
+
+
+def test_a_share_stops_being_written_once_its_save_is_doomed(tmp_path):
+    checks = itertools.count(1)
+
+    def check():
+        if next(checks) > 2:
+            raise es.RecoveryError("a fault")
+
+    source = capture({"weights": torch.zeros(64 << 20, dtype=torch.uint8)}).source
+    with pytest.raises(es.RecoveryError, match="a fault"):
+        write_shard(_Interruptible(source, check), locate(tmp_path / "shard"), None)
+    assert next(checks) < 12 and not list(tmp_path.iterdir())
+
+
+def test_ranks_that_waited_for_excused_work_get_time_to_show_that_they_went_on():
+    watchdog = Watchdog(0.0)
+    watchdog.start(1.0, 1000.0, 0.0)
+    for now in (0.0, 50.0):
+        watchdog.hear(0, Heartbeat(1, allowed_s=1000.0), now)
+        watchdog.hear(1, Heartbeat(1, waiting=True), now)
+        assert not watchdog.culprits({0, 1}, set(), now)
+    assert not watchdog.culprits({0, 1}, {0}, 50.1)
+    watchdog.hear(1, Heartbeat(1, waiting=True), 52.0)
+    assert list(watchdog.culprits({0, 1}, {0}, 52.0)) == [1]

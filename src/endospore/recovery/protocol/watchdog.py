@@ -56,6 +56,7 @@ class Watchdog:
         self._pulses: dict[int, Pulse] = {}
         self._progress = self._unblocked = now  # The latter is when no rank was last known to be held up.
         self._all_heard, self._least_allowed_s = now, math.inf
+        self._arrivals = 0, -math.inf  # How many ranks had arrived at the last look, and since when.
 
     @property
     def timeout_s(self) -> float:
@@ -149,6 +150,12 @@ class Watchdog:
         if not (is_awaited or needs_no_witness):
             self._unblocked = now
             return {}
+        if len(arrived) != self._arrivals[0]:
+            self._arrivals = len(arrived), now
+        if any(pulses[rank].beat.allowed_s for rank in arrived if rank in pulses) and (
+            now - self._arrivals[1] < 3 * BEAT_INTERVAL_S
+        ):
+            return {}  # The others may have waited for its excused work, and their heartbeats lag.
         if working:
             return self._overdue(working, timeout_s, now, needs_no_witness)
         # All are in collectives, so this is a deadlock, unless one is frozen and will soon show as silent.

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from msgspec import structs
 
 from endospore.api import live
 from endospore.api.series import Checkpoints, destination_of
@@ -46,8 +45,9 @@ from endospore.recovery.state.records import Record
 from endospore.recovery.state.registry import Registry
 from endospore.recovery.state.snapshots import Snapshot, Snapshots, Use
 from endospore.storage.locate import locate
+from endospore.tensors.dtypes import Array
 from endospore.tensors.memory import snapshot_bytes
-from endospore.tensors.source import TensorSource
+from endospore.tensors.source import Read, TensorSource
 
 _BACKGROUND_BYTES = 32 << 20  # A smaller snapshot is taken at once.
 _MOST_GROWTH = 5.0  # As Adam's state brings. A tiny snapshot's cost is mostly fixed, and does not scale.
@@ -249,8 +249,14 @@ class Checkpointer:
         """Returns what writes this rank's part."""
         meeting = team.meet(f"save {destination.location}", timeout_s=self._session.config.timeout_s)
         contents, volatile, role = snapshots.to_save(taken, by_rank, self._session.size, leads=team.leads)
-        role = structs.replace(role, by_rank=(JOB_KEY, "ranks"))
-        return lambda stage: commit(contents, destination, meeting, volatile=volatile, stage=stage, role=role)
+
+        def write(stage: Stage) -> None:
+            def staged(source: TensorSource) -> TensorSource:
+                return _Interruptible(stage(source), team.check) if team.size > 1 else stage(source)
+
+            commit(contents, destination, meeting, volatile=volatile, stage=staged, role=role)
+
+        return write
 
     # Loading.
 
@@ -405,6 +411,20 @@ class _Watched(LiveSource):
     def changed(self) -> list[str]:
         self._check()
         return []
+
+
+class _Interruptible(TensorSource):
+    """Ends the writing of a share once `check` raises, so that no recovery waits for a doomed save."""
+
+    def __init__(self, source: TensorSource, check: Callable[[], object]) -> None:
+        self.tensors, self._source, self._check = source.tensors, source, check
+
+    def read(self, reads: Sequence[Read]) -> None:
+        self._source.read(reads)
+
+    def view(self, name: str, shard: int) -> Array | None:
+        self._check()
+        return self._source.view(name, shard)
 
 
 def _unstaged(source: TensorSource) -> TensorSource:

@@ -59,7 +59,8 @@ class _CursorV1(msgspec.Struct):
 def role(record: Record, by_rank: Mapping[int, Record], size: int) -> Role:
     """A writer stands for each of the ranks whose record goes with the same bulk state as its own."""
     key = record.bulk_key
-    return Role(tuple(rank for rank, other in by_rank.items() if other.bulk_key == key), size, key)
+    ranks = tuple(rank for rank, other in by_rank.items() if other.bulk_key == key)
+    return Role(ranks, size, key, by_rank=(JOB_KEY, "ranks"))
 
 
 def with_job_state(contents: Contents, by_rank: Mapping[int, Record], size: int) -> Contents:
