@@ -35,7 +35,12 @@ lint: .venv/installed-dev
 	$(PIP) --editable '.[dev]'
 	touch $@
 
-.PHONY: api bench interop fuzz soak test-nccl
+.PHONY: api bench interop fuzz soak test-cluster test-nccl
+
+# A test that lacks Slurm's programs fails, and names the packages.
+test-cluster: .venv/installed-dev
+	$(PIP) --editable '.[ray]'
+	$(BIN)/pytest tests/cluster/test_*.py $(CLUSTER)
 
 test-nccl: .venv-nccl/installed
 	.venv-nccl/bin/pytest tests/nccl/test_*.py $(NCCL)
