@@ -2,6 +2,7 @@ import functools
 
 import pytest
 
+from tests.recovery.network import Network
 from tests.recovery.runs import Run, endospore_run
 
 
@@ -16,3 +17,11 @@ def clean(tmp_path_factory):
         return found
 
     return digests
+
+
+@pytest.fixture
+def network():
+    if not Network.is_possible():
+        pytest.skip("needs `ip` and the right to make network namespaces")
+    with Network() as made:
+        yield made

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -38,6 +39,19 @@ def wait_for(condition, timeout_s=120):
             return found
         assert time.monotonic() < deadline, "the wait ran out"
         time.sleep(max(0.005, 5 * (time.thread_time() - began)))  # Leave the cores to what is waited for.
+
+
+@contextlib.contextmanager
+def held(folder, fault):
+    """Wait for the script to reach a planned `hold`, and let it go on afterwards."""
+    wait_for((folder / f"fault-{fault}").exists)
+    yield
+    (folder / f"go-{fault}").touch()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def is_alive(pid):

@@ -1,7 +1,6 @@
 """Runs of several launchers, each on a host of its own, with nodes killed and cut off."""
 
 import contextlib
-import socket
 
 import pytest
 from torch.utils.data import DistributedSampler
@@ -10,35 +9,13 @@ import endospore as es
 from endospore.launcher.config import Rendezvous
 from endospore.launcher.membership import Membership
 from endospore.launcher.messages import Join
-from tests.recovery.network import Network
-from tests.recovery.runs import EACH_STEP, Run, endospore_run, wait_for
-
-
-@pytest.fixture
-def network():
-    if not Network.is_possible():
-        pytest.skip("needs `ip` and the right to make network namespaces")
-    with Network() as made:
-        yield made
-
-
-@contextlib.contextmanager
-def held(folder, fault):
-    """Wait for the script to reach a planned `hold`, and let it go on afterwards."""
-    wait_for((folder / f"fault-{fault}").exists)
-    yield
-    (folder / f"go-{fault}").touch()
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+from tests.recovery.runs import EACH_STEP, Run, endospore_run, free_port, held, wait_for
 
 
 @pytest.mark.parametrize("layout", [pytest.param("ddp", marks=pytest.mark.thorough), "fsdp"])
 def test_a_killed_node_a_partition_and_a_silent_head_lose_nothing(tmp_path, clean, network, layout):
     arguments = () if layout == "ddp" else (f"--layout={layout}",)
-    flags = "--nnodes=2", "--rdzv-backend=c10d", "--rdzv-endpoint=10.0.0.1", "--rdzv-conf=read_timeout=4"
+    flags = "--nnodes=2", "--rdzv-backend=c10d", "--rdzv-endpoint=10.0.0.1", "--rdzv-conf=read_timeout=3"
     faults = ["1:backward:3:hold", "1:update:6:hold", "1:forward:10:hold"]
     with contextlib.ExitStack() as stack:
 
@@ -61,7 +38,8 @@ def test_a_killed_node_a_partition_and_a_silent_head_lose_nothing(tmp_path, clea
             assert head.recoveries() == [("live" if layout == "ddp" else "snapshot", 2), ("snapshot", 5)]
             network.unplug(1)
             head.process.kill()
-        assert "Step 9 is saved" in third.finish(1).output
+            third.process.terminate()  # Nobody replaces the head's node.
+        assert "last-breath checkpoint of step 9" in third.finish(75).output
     assert Run(tmp_path, endospore_run(2), *arguments).finish().digests() == clean(2, *arguments)
     assert [event["step"] for event in head.events("restored")] == [9]
 

@@ -104,6 +104,11 @@ class NodeLost(_Event, tag="node-lost"):
     detail: str = ""
 
 
+class NewHead(_Event, tag="new-head"):
+    host: str
+    port: Count
+
+
 class Resized(_Event):
     world_size: Count
     nodes: Count = 1
@@ -139,6 +144,7 @@ Event = (
     | Restart
     | NodeJoined
     | NodeLost
+    | NewHead
     | Resized
     | Warned
     | End

@@ -36,6 +36,8 @@ def describe(event: kinds.Event, *, in_job: bool = True) -> str | None:
             return f"a node has joined from {event.host}, which makes {event.nodes}"
         case kinds.NodeLost():
             return f"the node at {event.host} is lost ({event.detail})"
+        case kinds.NewHead():
+            return f"the launcher at {event.host} has taken over. New nodes join at its port {event.port}"
         case kinds.Resized(nodes=nodes):
             return f"going on with {event.world_size} ranks on {nodes} node{'s' * (nodes > 1)}"
         case kinds.Restart():

@@ -3,55 +3,149 @@
 from __future__ import annotations
 
 import contextlib
-import secrets
 import signal
 import socket
-import weakref
+import threading
 from collections.abc import Callable, Iterator
 from functools import partial
 
 from endospore.errors import UsageError
 from endospore.host.limits import raise_open_files_limit
 from endospore.launcher import messages as m
+from endospore.launcher.acceptor import Acceptor
 from endospore.launcher.config import EVERYWHERE, LOOPBACK, LaunchConfig, Rendezvous
 from endospore.launcher.console import Console
 from endospore.launcher.follower import Follower
 from endospore.launcher.head import Head
+from endospore.launcher.head_search import Claim, dial_launcher, summon
 from endospore.launcher.node import Node
-from endospore.launcher.node_channel import NodeChannel
 from endospore.launcher.output import remark
-from endospore.launcher.secret import HOW_TO_SHARE
-from endospore.recovery.protocol.messages import Heartbeat
-from endospore.recovery.rpc.channel import Channel, listen
+from endospore.recovery.rpc.channel import listen
 from endospore.recovery.rpc.event_loop import EventLoop
 
+_SUMMONS_INTERVAL_S = 0.5
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 
 
-def launch(config: LaunchConfig, after: Callable[[str], object] = lambda folder: None) -> int:
+def launch(
+    config: LaunchConfig,
+    after: Callable[[str], object] = lambda folder: None,
+    on_head: Callable[[str, int], object] = lambda host, port: None,
+) -> int:
     """Run a program's workers to their end. Returns 0, 75 after a requested stop, or 1 after a failure.
 
-    If a job has trained, `after` is called with its folder once all is saved.
+    Args:
+        after: Called with the folder of a job that has trained, once all is saved.
+        on_head: Called when this launcher takes over a run, with the endpoint at which others can join.
     """
     raise_open_files_limit()
     with contextlib.ExitStack() as stack:
         loop = stack.enter_context(contextlib.closing(EventLoop(config.poll_s)))
         console = Console(config.grace_s, on_room=lambda: loop.soon(node.review))
-        stack.enter_context(_stop_signals(loop, console, lambda: role.request_stop()))
+        stack.enter_context(_stop_signals(loop, console, lambda: launcher.role.request_stop()))
         stack.enter_context(console.installed())
         listener = _claim_endpoint(config.rendezvous)
         node = Node(config, loop, stack, console)
-        role = _lead(config, loop, stack, node, listener) if listener else Follower(config, loop, stack, node)
+        launcher = _Launcher(config, loop, stack, node, listener, on_head)
 
         def review() -> None:
             node.review()
-            role.review()
+            launcher.role.review()
 
         loop.soon(review)
         status = loop.run(review)
         if node.folder:
             after(node.folder)
         return status
+
+
+class _Launcher:
+    """Changes between the two roles: a follower takes over from a lost head, and a head gives way."""
+
+    role: Head | Follower
+
+    def __init__(
+        self,
+        config: LaunchConfig,
+        loop: EventLoop,
+        stack: contextlib.ExitStack,
+        node: Node,
+        listener: socket.socket | None,
+        on_head: Callable[[str, int], object],
+    ) -> None:
+        self._config, self._loop, self._node, self._on_head = config, loop, node, on_head
+        self._role_stack = stack.enter_context(contextlib.ExitStack())
+        self._stack = stack
+        self._acceptor: Acceptor | None = None
+        self._has_endpoint = listener is not None
+        if listener is None:
+            self._follow()
+        elif config.rendezvous.most_nodes == 1:  # Then the endpoint is the store's.
+            self._lead(listener, listener.getsockname()[:2])
+        else:
+            endpoint = self._accept_at(listener)
+            self._lead(listen(endpoint[0], 0), endpoint)
+
+    def _accept_at(self, listener: socket.socket) -> tuple[str, int]:
+        self._acceptor = Acceptor(self._config, self._loop, self._node, listener, self._on_summons)
+        self._stack.callback(self._acceptor.close)
+        return self._acceptor.address
+
+    def _lead(
+        self,
+        store_listener: socket.socket,
+        endpoint: tuple[str, int],
+        claim: Claim | None = None,
+    ) -> None:
+        node, loop = self._node, self._loop
+        self._role_stack.close()
+        give_way = partial(loop.soon, self._give_way)
+        head = Head(self._config, loop, self._role_stack, node, store_listener, endpoint, claim, give_way)
+        self.role, join = head, node.make_join(endpoint[0])
+        node.report = partial(loop.soon, head.hear, join.node)
+        head.admit(join, node.obey)
+        if self._acceptor:
+            self._acceptor.head = head
+
+    def _follow(self) -> None:
+        self._role_stack.close()
+        self.role = Follower(
+            self._config, self._loop, self._role_stack, self._node, self._own_endpoint, self._take_over
+        )
+
+    def _own_endpoint(self) -> tuple[str, int]:
+        """Where this launcher would lead. From now on it answers there."""
+        address = self._node.address
+        return address, (self._acceptor.address if self._acceptor else self._accept_at(listen(address, 0)))[1]
+
+    def _take_over(self, claim: Claim) -> None:
+        endpoint = claim.record.endpoint
+        self._on_head(*endpoint)
+        self._lead(listen(endpoint[0], 0), endpoint, claim)
+        if not self._has_endpoint:
+            self._role_stack.callback((ended := threading.Event()).set)
+            threading.Thread(
+                target=self._summon, args=(ended,), name="endospore-summons", daemon=True
+            ).start()
+
+    def _give_way(self) -> None:
+        assert self._acceptor is not None
+        self._acceptor.send_away()
+        self._node.mark_head_lost()
+        self._follow()
+
+    def _on_summons(self, info: m.RunInfo, own_address: str) -> None:
+        """This launcher was started anew at the endpoint, and its run has gone on without it."""
+        if isinstance(self.role, Head) and self.role.is_unused and info.run != self._node.info.run:
+            remark(f"the run in {info.folder} is under way, so this launcher joins it")
+            self._node.info, self._node.address = info, own_address
+            self._give_way()
+
+    def _summon(self, ended: threading.Event) -> None:
+        """Tell any launcher that comes to listen at the endpoint of this run, which is led from here."""
+        while not ended.wait(_SUMMONS_INTERVAL_S):
+            with contextlib.suppress(OSError):
+                summon(dial_launcher(self._config.rendezvous.endpoint, self._config.token), self._node.info)
 
 
 def _claim_endpoint(rendezvous: Rendezvous) -> socket.socket | None:
@@ -73,64 +167,6 @@ def _claim_endpoint(rendezvous: Rendezvous) -> socket.socket | None:
                 + ("Leave the port out to get a free one." if rendezvous.most_nodes == 1 else "")
             ) from error
         return None
-
-
-def _lead(
-    config: LaunchConfig, loop: EventLoop, stack: contextlib.ExitStack, node: Node, listener: socket.socket
-) -> Head:
-    """With one node the endpoint is the store's. With more, the other launchers come there."""
-    host, rendezvous = listener.getsockname()[0], config.rendezvous
-    alone = rendezvous.most_nodes == 1
-    head = Head(config, loop, stack, node, listener if alone else listen(host, 0))
-    join = node.make_join(host)
-    node.report = partial(loop.soon, head.hear, join.node)
-    head.admit(join, node.obey)
-    if not alone:
-        acceptor = stack.enter_context(contextlib.closing(_Acceptor(config, loop, head, listener)))
-        loop.watch(listener, acceptor.accept)
-    return head
-
-
-class _Acceptor:
-    """Accepts other launchers' connections, and passes their reports to the head."""
-
-    def __init__(self, config: LaunchConfig, loop: EventLoop, head: Head, listener: socket.socket) -> None:
-        self._config, self._loop, self._head, self._listener = config, loop, head, listener
-        self._hello = m.HeadHello(secrets.token_hex(8))
-        self._nodes: dict[NodeChannel, str] = {}
-        self._authenticated: weakref.WeakSet[NodeChannel] = weakref.WeakSet()
-        self._has_warned = False
-
-    def accept(self) -> None:
-        with contextlib.suppress(OSError):
-            NodeChannel(
-                Channel(self._listener.accept()[0], self._config.token, m.Report | Heartbeat, serving=True),
-                self._config.rendezvous.silence_s,
-                opening=self._hello,
-                on_message=partial(self._loop.soon, self._hear),
-                on_lost=partial(self._loop.soon, self._lose),
-            )
-
-    def close(self) -> None:
-        self._listener.close()
-        for step in (NodeChannel.hang_up, NodeChannel.await_close):
-            for channel in self._nodes:
-                step(channel)
-
-    def _hear(self, channel: NodeChannel, report: m.Report) -> None:
-        if channel in self._nodes:
-            self._head.hear(self._nodes[channel], report)
-        elif isinstance(report, m.Join):
-            self._authenticated.add(channel)
-            if self._head.admit(report, channel.send):
-                self._nodes[channel] = report.node
-
-    def _lose(self, channel: NodeChannel, cause: str) -> None:
-        if channel in self._nodes:
-            self._head.lose(self._nodes.pop(channel), cause)
-        elif channel not in self._authenticated and not self._has_warned:
-            self._has_warned = True
-            remark(f"something connected without this run's secret and --rdzv-id. {HOW_TO_SHARE}")
 
 
 @contextlib.contextmanager

@@ -10,18 +10,23 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from endospore.errors import EndosporeError
+from msgspec.structs import replace
+
+from endospore.errors import CheckpointError, EndosporeError
 from endospore.events import Event, kinds
 from endospore.events.wording import describe
 from endospore.launcher import messages as m
 from endospore.launcher import output
 from endospore.launcher.config import LaunchConfig
+from endospore.launcher.head_lock import HeadLock, HeadRecord, Lead
+from endospore.launcher.head_search import Claim
 from endospore.launcher.last_breath import write_last_breath
 from endospore.launcher.membership import Membership
 from endospore.launcher.node import Node
 from endospore.launcher.store import Store
+from endospore.launcher.takeover import Takeover
 from endospore.recovery.protocol.actions import EndRun, Evict, ProcessAction, Replace, RestartAll
-from endospore.recovery.protocol.messages import RESUME_ME
+from endospore.recovery.protocol.messages import NUMBERS_PER_HEAD, RESUME_ME
 from endospore.recovery.protocol.policy import Supervision
 from endospore.recovery.rpc.event_loop import EventLoop
 from endospore.recovery.rpc.server import Server
@@ -30,11 +35,18 @@ from endospore.recovery.state.job_state import INHERITANCE_WAIT_S
 Send = Callable[[m.Order], object]
 
 _TERM_GRACE_S = 1.0  # Between SIGTERM and SIGKILL when a run fails.
+_CONFIRM_S = 1.0
 _DEATH_REPORT_S = 0.5  # For the report of a death to arrive after the errors that it caused.
 
 
 class Head:
-    """A run is a series of attempts. Each begins by starting all ranks, and ends by killing all workers."""
+    """A run is a series of attempts. Each begins by starting all ranks, and ends by killing all workers.
+
+    Args:
+        endpoint: Where other launchers reach this one.
+        claim: Given if it takes over from a lost head, in the middle of that one's attempt.
+        give_way: Called once, if another launcher turns out to have taken over from this one.
+    """
 
     def __init__(
         self,
@@ -43,10 +55,18 @@ class Head:
         stack: contextlib.ExitStack,
         node: Node,
         store_listener: socket.socket,
+        endpoint: tuple[str, int],
+        claim: Claim | None,
+        give_way: Callable[[], object],
     ) -> None:
-        self._config, self._loop, self._node = config, loop, node
+        self._config, self._loop, self._node, self._give_way = config, loop, node, give_way
+        self._lead = (
+            Lead(claim.record, claim.lock) if claim else Lead(HeadRecord(0, node.name, endpoint, 0, []))
+        )
+        record = self._lead.record
+        stack.callback(self._step_down)
         host = store_listener.getsockname()[0]
-        self._store = Store(store_listener)
+        self._store = stack.enter_context(contextlib.closing(Store(store_listener)))
         self._server = Server(
             config.workers,
             config.token,
@@ -59,10 +79,10 @@ class Head:
         )
         stack.callback(self._server.close)
         self._coordinator = self._server.coordinator
-        self._membership = Membership(config.rendezvous, time.monotonic())
+        self._membership = Membership(config.rendezvous, time.monotonic(), record.version, record.placed)
         self._placement = self._membership.placement
         self._nodes: dict[str, Send] = {}
-        self._incarnations = itertools.count(1)
+        self._numbers = itertools.count(record.term * NUMBERS_PER_HEAD + 1)
         self._attempt = 0
         self._running = self._regrouping = self._spares_are_due = self._finished = False
         self._working: set[int] = set()
@@ -72,6 +92,13 @@ class Head:
         self._holding_output: set[str] = set()
         self._in_job = False
         self._ending: tuple[int, str] | None = None
+        self._takeover = claim and Takeover(config, node, claim)
+        self._is_passed_over, self._confirmed = False, 0.0
+
+    @property
+    def is_unused(self) -> bool:
+        """Whether it has neither started a worker nor taken over any."""
+        return not (self._attempt or self._lead.lock or self._ending)
 
     # Nodes.
 
@@ -85,7 +112,18 @@ class Head:
         self._nodes[join.node] = send
         self._membership.add(join, time.monotonic())
         if self._config.rendezvous.most_nodes > 1:
+            send(self._node.info)
+        is_placed = self._membership.has_ranks(join.node)
+        if self._takeover and is_placed:
+            self._takeover.survivors[join.node] = dict(join.survivors or {})
+            return True
+        if self._config.rendezvous.most_nodes > 1:
             self._server.log("node-joined", host=join.address[0], nodes=self._membership.present)
+        if join.survivors is not None:  # Its workers count as dead. If it has its ranks, its slots serve.
+            self._clearing.add(join.node)
+            send(m.Clear(patience_s=0, unplaced=not is_placed))
+        if is_placed:
+            self._announce_placement()
         return True
 
     def _other_program(self, join: m.Join) -> str | None:
@@ -101,10 +139,12 @@ class Head:
         """Remove a node. Its ranks count as dead."""
         slot = next((slot for slot in self._placement.nodes if slot.node == node), None)
         del self._nodes[node]
+        if self._takeover:
+            self._takeover.survivors.pop(node, None)
         self._clearing.discard(node)
         self._note_holding(node, holding=False)
         self._membership.remove(node, time.monotonic())
-        if slot is None:
+        if slot is None or not self._confirm_lead():
             return
         self._announce_placement()
         if ranks := [rank for rank in slot.ranks if rank not in self._statuses]:
@@ -121,6 +161,10 @@ class Head:
                 self._note_holding(node, holding=holding)
             case m.Stop():
                 self.request_stop()
+            case m.Ended(rank) if self._takeover:
+                self._takeover.survivors.get(node, {}).pop(rank, None)
+            case m.Failed() | m.Ended() if node in self._clearing:
+                pass
             case m.Failed(reason) if self._running:
                 self._script_failed(reason)
             case m.Ended(rank) if self._running:
@@ -133,15 +177,21 @@ class Head:
 
     def review(self) -> None:
         """Act on the state of the nodes. The main loop calls this in each turn."""
-        if self._clearing or self._finished:
+        if self._takeover and self._takeover.is_due():
+            self._resume(self._takeover)
+        if self._clearing or self._finished or self._takeover:
             return
         if self._ending:
             self._finish(*self._ending)
             return
         if self._membership.fill_vacancies():
+            if not self._confirm_lead():
+                return
             self._announce_placement()
         verdict, whole = self._membership.verdict(time.monotonic()), self._membership.is_whole
         stopping = self._coordinator.schedule.stopping
+        if not whole and time.monotonic() > self._confirmed + _CONFIRM_S and not self._confirm_lead():
+            return  # The missing nodes have gone on under another head.
         if self._running:
             self._start_wanted()
             if (verdict != "keep" or stopping) if not whole else (verdict == "form" and self._can_grow):
@@ -166,11 +216,15 @@ class Head:
 
     def _begin_attempt(self, *, form: bool) -> None:
         if form:
+            if not self._confirm_lead():
+                return
             if not self._save_snapshots():
                 self._end(1, "the job cannot change its size without losing steps")
                 return
             before = self._placement.size
             self._membership.form()
+            if not self._confirm_lead():
+                return
             self._announce_placement()
             self._server.resize(self._placement.size)
             if before:
@@ -182,17 +236,60 @@ class Head:
         self._start_wanted()
 
     def _announce_placement(self) -> None:
-        self._placement = self._membership.placement
-        self._tell_placed(m.Assignment(self._placement, self._store.port, self._server.port))
+        self._placement = replace(self._membership.placement, serial=next(self._numbers))
+        name = self._node.name
+        host = next((s.address[0] for s in self._placement.nodes if s.node == name), self._node.address)
+        self._tell_placed(m.Assignment(self._placement, name, host, self._store.port, self._server.port))
 
     def _tell_placed(self, order: m.Order) -> None:
         for slot in self._placement.nodes:
-            if slot.node:
+            if slot.node in self._nodes:
                 self._nodes[slot.node](order)
 
     def _tell_all(self, order: m.Order) -> None:
         for send in self._nodes.values():
             send(order)
+
+    # The lead.
+
+    def _confirm_lead(self) -> bool:
+        """Record who has ranks, before anybody is told. If that fails, give way and return False."""
+        if not self._is_passed_over:
+            try:
+                self._lead.confirm(self._membership)
+                self._confirmed = time.monotonic()
+            except CheckpointError as error:
+                output.remark(f"this launcher gives up the lead: {error}")
+                self._is_passed_over = self._finished = True
+                self._give_way()
+        return not self._is_passed_over
+
+    def _take_lock(self, folder: str) -> None:
+        """From here on, the other launchers can take over."""
+        try:
+            self._lead.begin(HeadLock(folder, self._node.info.run), self._membership)
+        except CheckpointError as error:
+            self._server.log("abort", step=0, reason=(reason := f"cannot lead a run in {folder}: {error}"))
+            self._end(1, reason)
+        else:
+            self._tell_all(replace(self._node.info, folder=folder))
+
+    def _step_down(self) -> None:
+        self._lead.release(run_has_ended=self._finished and not self._is_passed_over)
+        self._is_passed_over = self._finished = True
+        self._running = False
+        self._nodes.clear()
+
+    def _resume(self, takeover: Takeover) -> None:
+        """The nodes are back. Go on with their workers, and count the other ranks as dead."""
+        survivors = takeover.rebuild(self._membership.placement, self._store, self._server)
+        self._takeover, self._attempt, self._working = None, 1, survivors
+        self._running = self._in_job = self._spares_are_due = True
+        self._announce_placement()
+        if dead := sorted(set(range(self._placement.size)) - survivors):
+            self._server.died(dead, "the head was lost", alone=bool(survivors))
+        if self._node.is_stopping:
+            self.request_stop()
 
     # Workers.
 
@@ -201,7 +298,7 @@ class Head:
             if node := self._placement.home(rank).node:
                 self._wanted.remove(rank)
                 self._working.add(rank)
-                self._server.admit(rank, incarnation := next(self._incarnations))
+                self._server.admit(rank, incarnation := next(self._numbers))
                 self._nodes[node](m.Start(rank, incarnation, self._coordinator.restarts))
                 self._spares_are_due = True
 
@@ -222,9 +319,10 @@ class Head:
     def _clear(self, *, patience_s: float) -> None:
         self._running = False
         self._working.clear()
-        if not self._clearing:
-            self._clearing = {slot.node for slot in self._placement.nodes if slot.node}
-            self._tell_placed(m.Clear(patience_s))
+        for slot in self._placement.nodes:
+            if slot.node in self._nodes and slot.node not in self._clearing:
+                self._clearing.add(slot.node)
+                self._nodes[slot.node](m.Clear(patience_s))
 
     def _on_worker_end(self, ended: m.Ended) -> None:
         """A script that returns, exits or raises is not run again. Any other end is a fault."""
@@ -260,11 +358,23 @@ class Head:
             self._loop.soon(self._notice, event)
 
     def _notice(self, event: Event) -> None:
+        if self._is_passed_over:
+            return
+        coordinator, info = self._coordinator, self._node.info
+        if (
+            known := replace(info, restarts=coordinator.restarts, paused=coordinator.schedule.paused)
+        ) != info:
+            self._tell_all(known)
         if isinstance(event, kinds.Start | kinds.End):
             self._in_job = isinstance(event, kinds.Start)
         if text := describe(event, in_job=self._in_job):
             self._tell_all(m.Remark(text))
-        if isinstance(event, kinds.Step) and self._spares_are_due:
+        if isinstance(event, kinds.Start) and self._config.rendezvous.most_nodes > 1:
+            if not self._lead.lock and (folder := self._folder):
+                self._take_lock(folder)
+        elif isinstance(event, kinds.End):
+            self._tell_placed(m.JobClosed())
+        elif isinstance(event, kinds.Step) and self._spares_are_due and not self._wanted:
             self._spares_are_due = False
             self._tell_placed(m.Training(self._folder, self._coordinator.workers.allows_standby))
         elif isinstance(event, kinds.Stop):
@@ -277,7 +387,9 @@ class Head:
     # Endings.
 
     def request_stop(self) -> None:
-        if self._coordinator.state == "starting" and not self._coordinator.schedule.unsaved:
+        if self._takeover:
+            self._tell_all(m.Stopping())
+        elif self._coordinator.state == "starting" and not self._coordinator.schedule.unsaved:
             self._tell_all(m.Stopping())
             self._end(RESUME_ME, "stopped, with no training under way", patience_s=self._config.grace_s)
         else:
@@ -298,7 +410,7 @@ class Head:
 
     def _fail(self, reason: str, *, stopping: bool = False) -> None:
         """A job that is `stopping` can be resumed, since its snapshots are saved."""
-        if not self._ending:
+        if not (self._ending or self._finished):
             self._server.log("abort", step=self._coordinator.schedule.committed, reason=reason)
             self._end(RESUME_ME if stopping and self._folder else 1, reason)
 
@@ -308,6 +420,8 @@ class Head:
             self._clear(patience_s=patience_s)
 
     def _finish(self, status: int, reason: str) -> None:
+        if reason and not self._confirm_lead():
+            return
         self._finished = True
         if reason:
             self._save_snapshots()
@@ -326,7 +440,9 @@ class Head:
             return True
         try:
             # A node that is cut off may hold the lock, to do the same.
-            last = write_last_breath(self._node, folder, wait_s=INHERITANCE_WAIT_S, up_to=schedule.committed)
+            last = write_last_breath(
+                self._node, self._placement, folder, wait_s=INHERITANCE_WAIT_S, up_to=schedule.committed
+            )
         except EndosporeError as error:
             self._server.log("warning", message=f"no last-breath checkpoint: {error}")
             return False

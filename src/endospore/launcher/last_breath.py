@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from endospore.api.series import Checkpoints
 from endospore.launcher.node import Node
+from endospore.recovery.hostmem.placement import Placement
 
 
 class LastBreath(NamedTuple):
@@ -16,7 +17,9 @@ class LastBreath(NamedTuple):
     written: bool
 
 
-def write_last_breath(node: Node, folder: str, *, wait_s: float = 0.0, up_to: float = math.inf) -> LastBreath:
+def write_last_breath(
+    node: Node, placement: Placement, folder: str, *, wait_s: float = 0.0, up_to: float = math.inf
+) -> LastBreath:
     """Save the newest snapshot of all ranks, if it is newer than every checkpoint and not past `up_to`.
 
     Call this with no worker alive on `node`. Raises `LockedError` if another process still holds the
@@ -25,5 +28,5 @@ def write_last_breath(node: Node, folder: str, *, wait_s: float = 0.0, up_to: fl
     with Checkpoints(folder, keep=None) as series:
         series.lock(wait_s=wait_s)
         saved = max(series.steps(), default=0)
-        step = node.save_snapshots(folder, after=saved, up_to=up_to)
+        step = node.save_snapshots(placement, folder, after=saved, up_to=up_to)
     return LastBreath(step or saved, bool(step))

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Literal
+
+from msgspec.structs import replace
 
 from endospore.launcher.config import EVERYWHERE, LOOPBACK, Rendezvous
 from endospore.launcher.messages import Join
@@ -18,22 +21,31 @@ class Membership:
     the other nodes keep theirs.
     """
 
-    def __init__(self, rendezvous: Rendezvous, now: float) -> None:
+    def __init__(
+        self, rendezvous: Rendezvous, now: float, version: int = 0, placed: Sequence[Join] = ()
+    ) -> None:
+        """A new head begins with the `version` and the nodes that the last one had `placed`, all absent."""
         self._rendezvous = rendezvous
-        self._placement_version = 0
-        self._placed: list[Join] = []
+        self._placement_version, self._placed = version, list(placed)
         self._present: dict[str, Join] = {}
         self._changed = now
 
     @property
+    def placed(self) -> list[Join]:
+        """The nodes that have ranks, lost ones included. The head learns its address from the last."""
+        return [
+            replace(join, address=(self._placed[-1].head_address or LOOPBACK, join.address[1]))
+            if join.address[0] == EVERYWHERE
+            else join
+            for join in self._placed
+        ]
+
+    @property
     def placement(self) -> Placement:
         nodes, first_rank = [], 0
-        for join in self._placed:
-            host, port = join.address
-            if host == EVERYWHERE:  # The head learns its address from those who reached it.
-                host = self._placed[-1].head_address or LOOPBACK
+        for join in self.placed:
             nodes.append(
-                NodeSlot(join.node if self._is_here(join) else None, (host, port), first_rank, join.workers)
+                NodeSlot(join.node if self._is_here(join) else None, join.address, first_rank, join.workers)
             )
             first_rank += join.workers
         return Placement(self._placement_version, tuple(nodes))
@@ -53,9 +65,17 @@ class Membership:
         if join.terms != head.terms:
             return f"this launcher has {join.terms}, but the one at the endpoint has {head.terms}"
         rivals = self._standing_by() if self._placement_version else self._present.values()
-        if join.node_rank is not None and any(rival.node_rank == join.node_rank for rival in rivals):
+        if (
+            join.node_rank is not None
+            and not self.has_ranks(join.node)
+            and any(rival.node_rank == join.node_rank for rival in rivals)
+        ):
             return f"another launcher has --node-rank {join.node_rank}"
         return None
+
+    def has_ranks(self, node: str) -> bool:
+        """A lost node keeps them until another has been given them."""
+        return any(join.node == node for join in self._placed)
 
     def add(self, join: Join, now: float) -> None:
         self._present[join.node], self._changed = join, now
@@ -85,7 +105,10 @@ class Membership:
 
     def form(self) -> None:
         """Assign the ranks anew among the nodes that are present, in a new version of the placement."""
-        head, *others = [*filter(self._is_here, self._placed), *self._standing_by()]
+        head, *_ = self._present.values()
+        others = [
+            j for j in (*filter(self._is_here, self._placed), *self._standing_by()) if j.node != head.node
+        ]
         chosen = others[: self._rendezvous.most_nodes - 1]
         self._placed = [head, *sorted(chosen, key=lambda join: join.node_rank or 0)]
         self._placement_version += 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 from endospore.recovery.hostmem.placement import Placement
 from endospore.recovery.protocol.messages import Message
 
-VERSION = 4
+VERSION = 5
 
 
 class Outcome(Message, frozen=True):
@@ -13,6 +13,18 @@ class Outcome(Message, frozen=True):
 
     status: int
     problem: str = ""
+
+
+class RunInfo(Message, frozen=True):
+    """What every launcher knows of its run, so that any of them can find its head or become that.
+
+    The head sends it to the nodes. They send it to a launcher that has started anew at the endpoint.
+    """
+
+    run: str
+    folder: str | None = None  # Once it has a `HeadRecord`.
+    restarts: int = 0
+    paused: bool = False
 
 
 # From a node.
@@ -26,6 +38,7 @@ class Join(Message, frozen=True):
         address: That of this node's `SlotServer`.
         head_address: Where this node reached the head.
         program: What it runs, as `Program.identity` gives it.
+        survivors: If it has had ranks, the incarnation of each whose worker could go on under a new head.
     """
 
     node: str
@@ -35,6 +48,7 @@ class Join(Message, frozen=True):
     address: tuple[str, int]
     head_address: str = ""
     program: str = ""
+    survivors: dict[int, int] | None = None
 
 
 class Ended(Message, frozen=True):
@@ -69,15 +83,17 @@ class Stop(Message, frozen=True):
 
 
 class HeadHello(Message, frozen=True):
-    """The first message of a connection. `head` is new for each start of the head's launcher."""
+    """The first message of a connection."""
 
-    head: str
+    run: str
 
 
 class Assignment(Message, frozen=True):
     """The placement has changed. A node that has just replaced a lost one fetches that one's slots."""
 
     placement: Placement
+    head: str  # Its node's name, and its address.
+    host: str
     store_port: int
     coordinator_port: int
 
@@ -100,6 +116,7 @@ class Clear(Message, frozen=True):
     """Kill every worker, after SIGTERM and `patience_s` if that is above 0."""
 
     patience_s: float
+    unplaced: bool = False  # This node's ranks have gone to another.
 
 
 class Training(Message, frozen=True):
@@ -107,6 +124,10 @@ class Training(Message, frozen=True):
 
     folder: str | None
     standby: bool  # Have spares run the script, up to its `job.standby()`.
+
+
+class JobClosed(Message, frozen=True):
+    """The workers have left their job, and no longer look for a new head."""
 
 
 class Stopping(Message, frozen=True):
@@ -125,5 +146,17 @@ class Finish(Message, frozen=True):
     status: int
 
 
-Report = Join | Ended | Failed | Cleared | HoldingOutput | Stop
-Order = HeadHello | Assignment | Start | Evict | Clear | Training | Stopping | Remark | Finish
+Report = RunInfo | Join | Ended | Failed | Cleared | HoldingOutput | Stop
+Order = (
+    RunInfo
+    | HeadHello
+    | Assignment
+    | Start
+    | Evict
+    | Clear
+    | Training
+    | JobClosed
+    | Stopping
+    | Remark
+    | Finish
+)

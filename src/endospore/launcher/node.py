@@ -8,17 +8,19 @@ import secrets
 import shutil
 import signal
 import tempfile
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from endospore.errors import EndosporeError, RecoveryError
 from endospore.host import binding
 from endospore.launcher import linux, output
 from endospore.launcher import messages as m
-from endospore.launcher.config import STDERR, STDOUT, LaunchConfig
+from endospore.launcher.config import EVERYWHERE, STDERR, STDOUT, LaunchConfig
 from endospore.launcher.console import Console
 from endospore.launcher.fork_protocol import DUMP_ALL_SIGNAL, DUMP_MAIN_SIGNAL
 from endospore.launcher.processes import ForkServer, WorkerProcess
@@ -43,6 +45,8 @@ class Node:
     Attributes:
         report: Where reports go.
         folder: The job's, once it has made a step.
+        address: Where other nodes reach this one.
+        lost_at: When it lost its last head, until the next has given it ranks.
     """
 
     def __init__(
@@ -52,16 +56,20 @@ class Node:
         self.folder: str | None = None
         self.placement = Placement()
         self._config, self._loop, self._stack, self._console = config, loop, stack, console
-        self._name = ""
+        self.name, self.address = secrets.token_hex(8), ""
+        self.info = m.RunInfo(secrets.token_hex(8))
+        self.is_stopping = False
+        self.lost_at: float | None = None
         self._index, self._first_rank = 0, 0
         self._assignment: m.Assignment | None = None
         self._slot_server: SlotServer | None = None
         self._relay: Relay | None = None  # The head's workers need none.
         self._workers: dict[int, WorkerProcess] = {}
+        self._starts: dict[int, m.Start] = {}
+        self._survivors: set[int] = set()  # They have trained, and so can go on under a new head.
         self._spares = Spares(loop, self._fork)
         self._streams: dict[WorkerProcess, list[output.Stream]] = {}
         self._held: set[output.Stream] = set()  # Not read for now, since the console is full.
-        self._head_is_lost = False
         self._clearing: m.Clear | None = None
 
         self._placement_file, *self._slot_files = memories = [new_memory() for _ in range(1 + config.workers)]
@@ -79,15 +87,25 @@ class Node:
     def is_idle(self) -> bool:
         return not self._workers
 
+    @property
+    def is_clearing(self) -> bool:
+        return self._clearing is not None
+
+    @property
+    def has_ranks(self) -> bool:
+        return self._assignment is not None
+
+    @property
+    def head_is_lost(self) -> bool:
+        return self.lost_at is not None
+
     def make_join(self, address: str, *, head_address: str = "") -> m.Join:
-        """Take a new name, with no ranks yet, and serve slots at `address`. Returns the request to join."""
+        """The request to join. Slots are served at the first `address` that is given, under every head."""
         config, rendezvous = self._config, self._config.rendezvous
-        self._name, self._assignment, self._head_is_lost = secrets.token_hex(8), None, False
-        if self._slot_server:
-            self._slot_server.close()
-        if rendezvous.most_nodes > 1:
+        self.address = address if self.address in ("", EVERYWHERE) else self.address
+        if rendezvous.most_nodes > 1 and not self._slot_server:
             self._slot_server = SlotServer(
-                self._name,
+                self.name,
                 address,
                 config.token,
                 self._slot_files,
@@ -100,11 +118,22 @@ class Node:
             f"and version {m.VERSION} of the protocol"
         )
         port = self._slot_server.port if self._slot_server else 0
-        place, program = (address, port), config.program.identity()
-        return m.Join(self._name, terms, config.workers, rendezvous.node_rank, place, head_address, program)
+        starts = (self._starts[local] for local in self._survivors)
+        return m.Join(
+            self.name,
+            terms,
+            config.workers,
+            rendezvous.node_rank,
+            (self.address, port),
+            head_address,
+            config.program.identity(),
+            {start.rank: start.incarnation for start in starts} if self.has_ranks else None,
+        )
 
     def obey(self, order: m.Order) -> None:
         match order:
+            case m.RunInfo():
+                self.info = order
             case m.Assignment():
                 self._place(order)
             case m.Start():
@@ -116,12 +145,17 @@ class Node:
                 self._loop.after(_DUMP_S / 2, partial(worker.signal, DUMP_ALL_SIGNAL))
                 self._loop.after(_DUMP_S, partial(worker.signal, signal.SIGKILL))
             case m.Clear():
+                self._assignment = None if order.unplaced else self._assignment
+                self._survivors.clear()
                 self._clear(order)
             case m.Training(folder, standby):
-                self.folder = folder
+                self.folder, self._survivors = folder, set(self._workers if folder else ())
                 for local in self._workers if self._config.spares else ():
                     self._spares.renew(local, self._variables(None) if standby else None)
+            case m.JobClosed():
+                self._survivors.clear()
             case m.Stopping():
+                self.is_stopping = True
                 self._console.hurry()
             case m.Remark(text):
                 output.remark(text)
@@ -135,18 +169,22 @@ class Node:
             self._loop.watch(stream.descriptor, partial(self._pump, stream))
 
     def mark_head_lost(self) -> None:
-        """Have readers of the head's slots go straight to its buddy, and let the workers save."""
-        self._head_is_lost = True
-        head, *others = self.placement.nodes
-        self.placement = Placement(
-            self.placement.version, (msgspec.structs.replace(head, node=None), *others)
-        )
-        SharedPlacement(self._placement_file).post(self.placement)
+        """Kill the workers that cannot go on, and have readers of the head's slots go to its buddy."""
+        self.lost_at = time.monotonic()
+        if self.address == EVERYWHERE and self.has_ranks:
+            self.address = self.placement.nodes[self._index].address[0]
+        if self._relay:
+            self._relay.close()
+        self._clear(m.Clear(patience_s=0))
+        if self._assignment and (head := self._assignment.head) != self.name:
+            nodes = (replace(slot, node=None) if slot.node == head else slot for slot in self.placement.nodes)
+            self.placement = replace(self.placement, nodes=tuple(nodes))
+            SharedPlacement(self._placement_file).post(self.placement)
 
-    def save_snapshots(self, folder: str, *, after: int, up_to: float) -> int | None:
+    def save_snapshots(self, placement: Placement, folder: str, *, after: int, up_to: float) -> int | None:
         """Save the newest snapshot of all ranks, of a step within the bounds, and return that step."""
-        placement, token, timeout_s = self.placement, self._config.token, self._config.rendezvous.silence_s
-        if len(placement.nodes) == 1:
+        token, timeout_s = self._config.token, self._config.rendezvous.silence_s
+        if [slot.node for slot in placement.nodes] == [self.name]:
             own = [MemorySlots(descriptor) for descriptor in self._slot_files]
             return snapshots.write_checkpoint(dict(enumerate(own)), own, folder, after=after, up_to=up_to)
         return save_on_nodes(placement, token, folder, after=after, up_to=up_to, timeout_s=timeout_s)
@@ -155,25 +193,35 @@ class Node:
 
     def _place(self, assignment: m.Assignment) -> None:
         placement, before = assignment.placement, self._assignment
-        self._index = [slot.node for slot in placement.nodes].index(self._name)
-        self._assignment, self.placement = assignment, placement
+        index = [slot.node for slot in placement.nodes].index(self.name)
+        is_new = before is None or (before.placement.version, self._index) != (placement.version, index)
+        self._assignment, self.placement, self._index = assignment, placement, index
+        self._first_rank = placement.nodes[index].first_rank
         SharedPlacement(self._placement_file).post(placement)
         if self._slot_server:
-            self._slot_server.follow(placement)
-        if before is None or before.placement.version != placement.version:
-            self._first_rank = placement.nodes[self._index].first_rank
+            self._slot_server.follow(placement, empty=is_new)
+        if is_new:
             self._spares.discard(idle_too=True)  # Their ranks are in their environment.
-        if before is None and self._index:
-            self._open_relay((placement.nodes[0].address[0], assignment.coordinator_port))
-        if before is None and len(placement.nodes) > 1:
+        if is_new and len(placement.nodes) > 1:
             self._fetch_slots()
+        if before is None or self.head_is_lost:
+            self._connect_workers(assignment)
 
-    def _open_relay(self, coordinator: tuple[str, int]) -> None:
-        config = self._config
+    def _connect_workers(self, assignment: m.Assignment) -> None:
+        """Open the way to a new head's coordinator, and tell the survivors of it."""
+        config, self.lost_at = self._config, None
         if self._relay:
             self._relay.close()
-        self._relay = Relay(coordinator, config.token, config.workers, silence_s=config.rendezvous.silence_s)
-        self._stack.callback(self._relay.close)
+        self._relay = None
+        if assignment.head != self.name:
+            coordinator, silence_s = (
+                (assignment.host, assignment.coordinator_port),
+                config.rendezvous.silence_s,
+            )
+            self._relay = Relay(coordinator, config.token, config.workers, silence_s=silence_s)
+            self._stack.callback(self._relay.close)
+        for local in self._survivors:
+            self._workers[local].activate(self._variables(self._starts[local]))
 
     def _fetch_slots(self) -> None:
         """Copy this node's slots from its buddy. If that fails, the job goes back to a checkpoint."""
@@ -187,7 +235,6 @@ class Node:
     # Workers.
 
     def _fork(self, local: int) -> WorkerProcess:
-        assert self._assignment is not None
         placement, bindings = self.placement, self._config.bindings
         environment = {
             **(binding.environment_for(bindings[local]) if bindings else {}),
@@ -197,12 +244,15 @@ class Node:
             "LOCAL_RANK": local,
             "GROUP_RANK": self._index,
             "GROUP_WORLD_SIZE": len(placement.nodes),
-            "MASTER_ADDR": placement.nodes[0].address[0],
-            "MASTER_PORT": self._assignment.store_port,
+            **self._store_variables(),
         }
         return self._fork_server.fork(
             local, self._config.program, {k: str(v) for k, v in environment.items()}
         )
+
+    def _store_variables(self) -> dict[str, str]:
+        assert self._assignment is not None
+        return {"MASTER_ADDR": self._assignment.host, "MASTER_PORT": str(self._assignment.store_port)}
 
     def _interface_variables(self) -> dict[str, str]:
         """Left alone, gloo listens where the host's name points, which other nodes often cannot reach."""
@@ -213,6 +263,7 @@ class Node:
     def _start(self, start: m.Start) -> None:
         local = start.rank - self._first_rank
         worker = self._workers[local] = self._spares.take(local)
+        self._starts[local] = start
         self._attach(worker)
         worker.activate(self._variables(start))
 
@@ -233,6 +284,7 @@ class Node:
             relayed=self._relay is not None,
         )
         return {
+            **self._store_variables(),
             "TORCHELASTIC_RESTART_COUNT": str(start.restarts if start else 1),
             LAUNCH_VARIABLE: msgspec.json.encode(launch).decode(),
         }
@@ -271,7 +323,7 @@ class Node:
             self._loop.ignore(stream.descriptor)
 
     def _must_hold(self, stream: output.Stream) -> bool:
-        is_ending = self._console.is_hurried or self._head_is_lost
+        is_ending = self._console.is_hurried or self.head_is_lost
         return stream.outlet is not None and stream.outlet.is_full and not is_ending
 
     def _release(self, stream: output.Stream) -> None:
@@ -291,10 +343,12 @@ class Node:
         except EndosporeError as error:
             self._loop.ignore(self._fork_server.socket)
             self.report(m.Failed(str(error)))
+            self._survivors.clear()
             self._forget_workers()
             return
         if worker.status is not None and self._workers.get(worker.local_rank) is worker:
             del self._workers[worker.local_rank]
+            self._survivors.discard(worker.local_rank)
             worker.read_outcome()
             self._detach(worker)
             if self._relay:
@@ -306,18 +360,23 @@ class Node:
 
     # Killing them all.
 
+    def _doomed(self) -> list[WorkerProcess]:
+        return [worker for local, worker in self._workers.items() if local not in self._survivors]
+
     def _clear(self, order: m.Clear) -> None:
+        """Kill all but the survivors."""
+
         def unless_done(task: Callable[[], object]) -> Callable[[], object]:
             return lambda: self._clearing is order and task()
 
         def kill() -> None:
-            for worker in self._workers.values():
+            for worker in self._doomed():
                 worker.signal(signal.SIGKILL)
 
         self._clearing = order
         self._spares.discard(idle_too=False)  # The next workers make the set-up together.
         if order.patience_s:
-            for worker in self._workers.values():
+            for worker in self._doomed():
                 if not worker.outcome:
                     worker.signal(signal.SIGTERM)
             self._loop.after(order.patience_s, unless_done(kill))
@@ -327,12 +386,12 @@ class Node:
         self._report_if_clear()
 
     def _forget_workers(self) -> None:
-        while self._workers:
-            self._detach(self._workers.popitem()[1])
+        for worker in self._doomed():
+            self._detach(self._workers.pop(worker.local_rank))
         self._report_if_clear()
 
     def _report_if_clear(self) -> None:
-        if self._clearing and not self._workers:
+        if self._clearing and not self._doomed():
             self._clearing = None
             self.report(m.Cleared())
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import socket
+from collections.abc import Mapping
 
+from endospore.checkpoint.keyvalue import set_in_parts
 from endospore.launcher.config import EVERYWHERE, LOOPBACK
 from endospore.launcher.preloading import import_and_freeze
 
@@ -24,6 +26,14 @@ class Store:
             wait_for_workers=False,
             master_listen_fd=listener.detach(),
         )
+
+    def close(self) -> None:
+        del self._store
+
+    def update(self, keys: Mapping[str, bytes]) -> None:
+        for key, value in keys.items():
+            set_in_parts(self._store, key, value)
+        self._store.num_keys()  # Setting does not wait for the store to have it.
 
     def has_group(self) -> bool:
         """Whether a script has made a process group of its own."""

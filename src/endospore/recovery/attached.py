@@ -119,6 +119,11 @@ class AttachedJob(Job):
         self.call(lambda: None)
         return store.get(key).decode() or None
 
+    def keep_keys(self, keys: Mapping[str, bytes]) -> None:
+        """Have a new head's store get these keys, which this rank has set in the launcher's."""
+        if self._session.job_store:
+            self._session.job_store.keep(keys)
+
     def unlogged(self) -> AbstractContextManager[None]:
         """For code in the set-up that a replacement leaves out."""
         return self._driver.router.unlogged()

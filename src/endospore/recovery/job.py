@@ -10,6 +10,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
@@ -28,10 +29,12 @@ from endospore.pytorch.state import optimizers
 from endospore.pytorch.state.training import refusing_captured_updates
 from endospore.recovery import observer
 from endospore.recovery.config import RecoveryConfig, apply_ms_enable_tft, require_count
+from endospore.recovery.hostmem.slots import KEYS_SLOT
 from endospore.recovery.hostmem.stores import open_stores
 from endospore.recovery.protocol.messages import RESUME_ME, Opened, Standby
 from endospore.recovery.protocol.worker import State
 from endospore.recovery.rpc.environment import Environment
+from endospore.recovery.rpc.job_store import SCRIPT_PREFIX
 from endospore.recovery.runtime.boundaries import Boundaries
 from endospore.recovery.runtime.checkpointer import Checkpointer
 from endospore.recovery.runtime.data_position import Prefetch
@@ -167,6 +170,9 @@ class Job:
             raise
 
         stores, wrappers = open_stores(stack, environment, ordinal, session.store), Wrappers()
+        if (store := session.job_store) and (slots := stores.records):
+            put, is_heir = partial(slots.put, KEYS_SLOT), session.worker.replays
+            session.when_active(lambda: store.keep_with(put, slots.get(KEYS_SLOT) if is_heir else None))
         registry = self._registry = Registry(wrappers, self)
         checkpointer = self._checkpointer = Checkpointer(session, registry, stores)
         stack.callback(checkpointer.close)
@@ -178,7 +184,7 @@ class Job:
             session, registry, checkpointer, boundaries, hooks, is_attached=self._is_attached
         )
         self._ending = Ending(session, boundaries, hooks, self._driver)
-        stack.enter_context(default_group(session.comm, dist.PrefixStore("default", session.store)))
+        stack.enter_context(default_group(session.comm, dist.PrefixStore(SCRIPT_PREFIX, session.store)))
         stack.enter_context(refusing_captured_updates())
         stack.enter_context(wrappers.installed())
         stack.enter_context(workers.watching(registry.loaders.track))
@@ -218,7 +224,7 @@ class Job:
                 if isinstance(found, torch.optim.Optimizer):
                     optimizers.allocate_state(found)
             self._session.activate()
-        elif self.rank == 0:
+        if self.rank == 0 or self._session.worker.replays:  # The coordinator may be a new one.
             self._session.send(Standby())
 
     def protect(self, **objects: Any) -> None:

@@ -16,6 +16,7 @@ from endospore.events import FILE_NAME, Event
 from endospore.events.kinds import (
     BY_NAME,
     FORMAT_VERSION,
+    NewHead,
     NodeJoined,
     NodeLost,
     Save,
@@ -28,7 +29,7 @@ from endospore.events.log import run_folder
 
 MOST_METRICS = 12
 _LINE_BYTES = 1 << 20
-_NOT_REPORTED = (NodeJoined, NodeLost, Save, Stop, Warned)
+_NOT_REPORTED = (NewHead, NodeJoined, NodeLost, Save, Stop, Warned)
 
 
 class _Any(msgspec.Struct):

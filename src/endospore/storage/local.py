@@ -78,6 +78,13 @@ class LocalLocation(Location):
             # Writing through a link keeps the link, as a plain `open` would.
             return _LocalWriter(self.path.resolve() if self.path.is_symlink() else self.path)
 
+    def create_once(self, data: bytes) -> bool:
+        with _reporting("write it", self), contextlib.suppress(FileExistsError), self.path.open("xb") as file:
+            file.write(data)
+            return True
+        syscalls.refresh(self.path.parent)  # so that the other's file shows
+        return False
+
     def delete(self) -> None:
         with _reporting("delete it", self):
             self.path.unlink(missing_ok=True)

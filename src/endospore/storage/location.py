@@ -147,6 +147,13 @@ class Location(ABC):
         """Begin a file that will replace this one atomically. Missing folders are made."""
 
     @abstractmethod
+    def create_once(self, data: bytes) -> bool:
+        """Write a small file unless it exists. Of several callers, each with other data, one gets True.
+
+        A reader may find only the start of it.
+        """
+
+    @abstractmethod
     def delete(self) -> None:
         """Remove this file, if it exists."""
 
@@ -160,6 +167,10 @@ class Location(ABC):
 
     def __fspath__(self) -> str:
         return str(self)
+
+    def read_bytes(self) -> bytes:
+        with self.open() as reader:
+            return bytes(reader.read(0, reader.size))
 
     def write_bytes(self, data: bytes) -> None:
         with self.create() as writer:

@@ -139,6 +139,10 @@ class ObjectLocation(VersionedLocation):
     def create(self) -> Writer:
         return _ObjectWriter(self)
 
+    def create_once(self, data: bytes) -> bool:
+        self.swap(data, None)
+        return self.read_bytes() == data
+
     def delete(self) -> None:
         with self.request("delete it") as store, contextlib.suppress(FileNotFoundError):
             obstore.delete(store, self.key)

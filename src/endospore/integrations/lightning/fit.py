@@ -69,7 +69,7 @@ class Fit:
             trainer_job.training(NAME, _output_folder(trainer), trainer.strategy.root_device)
         )
         self._place_checkpoints(is_drilled)
-        launch_values.set_training(True)
+        training.job.keep_keys(launch_values.set_training(True))
         self._stack.callback(launch_values.stop_choosing)
         if is_brief:  # With the job, its state goes.
             training.job.on_close(lambda: launch_values.set_training(False))

@@ -22,6 +22,7 @@ T = TypeVar("T")
 _TIMEOUT = timedelta(seconds=300)
 _TRAINING = f"{KEPT_PREFIX}lightning/training"
 _has_trained = False
+_keys: dict[str, bytes] = {}
 
 
 def is_launched() -> bool:
@@ -30,12 +31,16 @@ def is_launched() -> bool:
 
 def is_heir() -> bool:
     """Whether an attached fit of this launch was under way when this worker first asked."""
-    return is_launched() and _connect(os.getpid())[1]
+    return is_launched() and _was_training(os.getpid())
 
 
-def set_training(is_under_way: bool) -> None:
+def set_training(is_under_way: bool) -> dict[str, bytes]:
+    """Returns the keys that this rank has in the launcher's store."""
     if is_launched():
-        _connect(os.getpid())[0].set(_TRAINING, "1" if is_under_way else "0")
+        is_heir()  # Asked before the answer changes.
+        _keys[_TRAINING] = b"1" if is_under_way else b"0"
+        _store().set(_TRAINING, _keys[_TRAINING])
+    return _keys
 
 
 def stop_choosing() -> None:
@@ -48,14 +53,24 @@ def first_choice(name: str, choose: Callable[[], T]) -> T:
     """For an heir, what its rank chose under this name. Otherwise `choose()`, which must be plain data."""
     if _has_trained or not is_launched():
         return choose()
-    store, key = _connect(os.getpid())[0], f"{KEPT_PREFIX}lightning/{os.environ['RANK']}/{name}"
+    store, key = _store(), f"{KEPT_PREFIX}lightning/{os.environ['RANK']}/{name}"
     if not (is_heir() and store.check([key])):
         store.set(key, msgspec.msgpack.encode(choose()))
-    chosen: T = msgspec.msgpack.decode(store.get(key))
+    _keys[key] = store.get(key)
+    chosen: T = msgspec.msgpack.decode(_keys[key])
     return chosen
 
 
+def _store() -> Any:
+    """The head's, which may have changed."""
+    return _connect(os.getpid(), os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+
+
 @functools.cache
-def _connect(pid: int) -> tuple[Any, bool]:
-    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=_TIMEOUT)
-    return store, store.check([_TRAINING]) and store.get(_TRAINING) == b"1"
+def _connect(pid: int, host: str, port: int) -> Any:
+    return dist.TCPStore(host, port, timeout=_TIMEOUT)
+
+
+@functools.cache
+def _was_training(pid: int) -> bool:
+    return bool(_store().check([_TRAINING]) and _store().get(_TRAINING) == b"1")

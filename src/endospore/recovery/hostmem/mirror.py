@@ -35,6 +35,7 @@ class MirroredSlots(MemorySlots):
         super().__init__(descriptor)
         self._rank, self._placement, self._token, self._timeout_s = rank, placement, token, timeout_s
         self._buddy: NodeSlot | None = None
+        self._serial = 0
         self._copies: dict[bool, SlotClient] = {}  # By whether it is for large content, as are the locks.
         self._locks = {False: threading.Lock(), True: threading.Lock()}
         self._retry_at: float | None = 0.0  # None while the buddy has everything.
@@ -55,13 +56,14 @@ class MirroredSlots(MemorySlots):
                 self._copies[large].fill(slot, *self.read(slot))
 
     def _should_connect(self) -> bool:
-        retry_at, buddy = self._retry_at, self._placement.read().buddy(self._rank)
-        return buddy != self._buddy or (retry_at is not None and time.monotonic() >= retry_at)
+        retry_at, placement = self._retry_at, self._placement.read()
+        has_changed = (placement.buddy(self._rank), placement.serial) != (self._buddy, self._serial)
+        return has_changed or (retry_at is not None and time.monotonic() >= retry_at)
 
     def _connect(self) -> None:
         self.close()
         placement = self._placement.read()
-        self._buddy, self._retry_at = placement.buddy(self._rank), math.inf
+        self._buddy, self._serial, self._retry_at = placement.buddy(self._rank), placement.serial, math.inf
         if self._buddy.node:
             with self._noting_failure():
                 node = placement.home(self._rank).node or ""

@@ -30,6 +30,7 @@ class Placement(msgspec.Struct, frozen=True):
 
     version: int = 0
     nodes: tuple[NodeSlot, ...] = ()
+    serial: int = 0  # Differs each time that a head announces it, as when a node has come back.
 
     @property
     def size(self) -> int:

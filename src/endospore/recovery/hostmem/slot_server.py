@@ -79,11 +79,11 @@ class SlotServer:
         self.port: int = self._listener.getsockname()[1]
         threading.Thread(target=self._accept, name="endospore-slot-server", daemon=True).start()
 
-    def follow(self, placement: Placement) -> None:
-        """Serve by this placement from now on. One of a new version empties every slot."""
+    def follow(self, placement: Placement, *, empty: bool = False) -> None:
+        """Serve by this placement from now on. If it gives this node other ranks, `empty` every slot."""
         while len(self._copies) < max(node.workers for node in placement.nodes):
             self._copies.append(new_memory())
-        if placement.version != self._placement.version:
+        if empty:
             for descriptor in (*self._own, *self._copies):
                 os.ftruncate(descriptor, 0)
         self._placement = placement

@@ -17,6 +17,7 @@ from endospore.checkpoint.keyvalue import Store, set_in_parts
 from endospore.errors import RecoveryError
 
 SLOTS = 32
+KEYS_SLOT = SLOTS - 2  # What the rank has set in the job's store.
 SLOT_BYTES = 1 << 38  # Address space only: the file is sparse.
 SlotHeader = tuple[int, int]
 """The length of a slot's content and its CRC-32. An empty slot has length 0."""

@@ -109,6 +109,11 @@ class Coordinator(RunState):
             faults.write_off(self, recovery, without)
         return self._flush()
 
+    def take_over(self, known: joining.Inheritance, now: float) -> None:
+        """Go on with the workers of a lost coordinator."""
+        self.now = now
+        joining.take_over(self, known)
+
     def resize(self, size: int) -> None:
         """Change the number of ranks, while there are no workers."""
         self.size = size

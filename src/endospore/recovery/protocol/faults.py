@@ -139,6 +139,7 @@ def on_halt(run: RunState, rank: int, halt: m.Halt) -> None:
     workers = run.workers
     recovery = workers.recovery = interrupt(run) if halt.failed else workers.recovery or RecoveryRound()
     recovery.add_halt(rank, halt)
+    run.schedule.highest = max(run.schedule.highest, halt.highest)
     if halt.needs == "exit":
         recovery.give_up = recovery.give_up or f"rank {rank} {halt.detail}"
     _decide(run, recovery)

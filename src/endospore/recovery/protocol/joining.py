@@ -1,11 +1,50 @@
-"""Workers open a job and are welcomed: all together at first, and later each replacement by itself."""
+"""Workers open a job and are welcomed: all together at first, and later each replacement by itself.
+
+To a coordinator that takes over from a lost one, survivors come as replacements do.
+"""
 
 from __future__ import annotations
 
-from endospore.recovery.protocol import giving_up
+from dataclasses import dataclass
+
+from endospore.recovery.protocol import faults, giving_up
 from endospore.recovery.protocol import messages as m
-from endospore.recovery.protocol.run_state import RunState
+from endospore.recovery.protocol.run_state import RunState, SentPlan
 from endospore.recovery.protocol.schedule import Schedule
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inheritance:
+    """What the nodes know of a run whose head was lost `headless_s` ago.
+
+    Attributes:
+        term: How many heads the run has had.
+        step: The highest that any rank has recorded, and `saved` that of the newest checkpoint.
+        bulk_keys: By rank. They are equal for replicas.
+    """
+
+    term: int
+    folder: str
+    step: int
+    saved: int
+    bulk_keys: list[str]
+    restarts: int
+    paused: bool
+    headless_s: float
+
+
+def take_over(run: RunState, known: Inheritance) -> None:
+    """Begin in the middle of a recovery. The rest comes with the ranks' halts."""
+    run.size, run.restarts, run.folders[0] = len(known.bulk_keys), known.restarts, known.folder
+    run.generation = known.term * m.NUMBERS_PER_HEAD
+    run.schedule = Schedule(
+        has_folder=True, point=m.Point(known.step), highest=known.step, saved=known.saved, paused=known.paused
+    )
+    run.forget_replicas()
+    run.replicas.assume(known.bulk_keys)
+    run.workers.welcomed, run.workers.plan = True, SentPlan("live", run.now, fresh=False)
+    run.history.note_fault(run.now - known.headless_s, 0.0)
+    faults.interrupt(run)
 
 
 def on_hello(run: RunState, rank: int, hello: m.Hello) -> None:

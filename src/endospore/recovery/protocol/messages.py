@@ -10,6 +10,8 @@ from endospore.recovery.config import RecoveryConfig
 
 RESUME_ME = 75
 """The exit status of a job that saved and stopped on request."""
+NUMBERS_PER_HEAD = 1 << 32
+"""Each head of a run counts generations and incarnations on from the next multiple of this."""
 
 
 class Point(NamedTuple):
@@ -130,6 +132,7 @@ class Halt(Message, frozen=True):
     records: tuple[tuple[Point, int], ...] = ()  # Each with the fingerprint of the bulk state it goes with.
     snapshots: tuple[Point, ...] = ()
     checkpoint: int = 0
+    highest: int = 0  # As in `Plan`, for a coordinator that has taken over.
     fresh: bool = False  # It ran the set-up together with the others, and has not trained.
     failed: bool = False  # Its collectives are muted, so the others must be interrupted.
     idle: tuple[IdleGroup, ...] = ()

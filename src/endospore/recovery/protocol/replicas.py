@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Hashable, Sequence
 
 from endospore.recovery.protocol.messages import Replicas
 from endospore.recovery.protocol.tally import Tally
@@ -55,7 +56,11 @@ class ReplicaSets:
 
     def start_over(self, votes: Tally) -> None:
         """Take the audit after step 1. An average may begin from each rank's own seed, and agree now."""
-        self.lowest = self._before = _partition([(0, value) for value in votes.fingerprints])
+        self.assume(votes.fingerprints)
+
+    def assume(self, keys: Sequence[Hashable]) -> None:
+        """Take ranks with equal keys for replicas."""
+        self.lowest = self._before = _partition(keys)
 
     def undo_split(self) -> None:
         """The last difference was damage, which is being repaired."""
@@ -69,6 +74,6 @@ class ReplicaSets:
         return [Replicas(key[0], tuple(ranks)) for key, ranks in groups.items()]
 
 
-def _partition(keys: list[tuple[int, int]]) -> list[int]:
-    first: dict[tuple[int, int], int] = {}
+def _partition(keys: Sequence[Hashable]) -> list[int]:
+    first: dict[Hashable, int] = {}
     return [first.setdefault(key, rank) for rank, key in enumerate(keys)]

@@ -63,6 +63,8 @@ class Schedule:
         self._save_ordered, self.sealing, self.parted = 0, False, None
         if self._save_due > point.step:  # Training comes by that step again.
             self._save_due = 0
+        if self.save_every:  # A coordinator that has taken over did not order the last one.
+            self._save_due = max(self._save_due, point.step - point.step % self.save_every)
         return self._orders(point, snapshot=self._needs_snapshot(point))
 
     def after_hold(self) -> Orders | None:

@@ -158,7 +158,9 @@ class Worker:
 
     def halt(self, **holdings: Any) -> m.Halt:
         self.handle(Event.HALT)
-        return m.Halt(self.generation, fresh=self._fresh, fault=self.fault, **holdings)
+        return m.Halt(
+            self.generation, fresh=self._fresh, highest=self.plan.highest, fault=self.fault, **holdings
+        )
 
     def follow(self, plan: m.Plan) -> None:
         self.generation = plan.generation

@@ -23,8 +23,9 @@ from endospore.recovery.protocol import messages as m
 from endospore.recovery.protocol.watchdog import BEAT_INTERVAL_S
 from endospore.recovery.rpc import relay
 from endospore.recovery.rpc.channel import Channel
-from endospore.recovery.rpc.environment import Environment
+from endospore.recovery.rpc.environment import Environment, Launch, await_activation
 from endospore.recovery.rpc.heartbeat import receive_until_lost, report_failure
+from endospore.recovery.rpc.job_store import JobStore
 from endospore.recovery.rpc.server import Server
 
 _LOOPBACK = "127.0.0.1"
@@ -50,6 +51,7 @@ class CoordinatorClient:
 
     Attributes:
         store: A store that belongs to this job alone.
+        job_store: That same store, if another head can take over.
         lost: The coordinator is gone or silent, or the heartbeat has failed.
     """
 
@@ -62,7 +64,8 @@ class CoordinatorClient:
         beat: Callable[[], m.Heartbeat],
         on_interrupt: Callable[[m.Interrupt | None], None],
     ) -> None:
-        self.lost = False
+        self.lost = self._is_cut_off = False
+        self.job_store: JobStore | None = None
         self._reason = "the coordinator, which runs in the launcher or in rank 0, was lost."
         self._timeout_s, self._beat, self._on_interrupt = timeout_s, beat, on_interrupt
         self._inbox: queue.SimpleQueue[m.FromCoordinator] = queue.SimpleQueue()
@@ -76,26 +79,49 @@ class CoordinatorClient:
             self._send = self._server.attach(self._deliver)
             return
         raise_open_files_limit()
-        store = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout_s)))[0]
+        self._store_timeout = timedelta(seconds=timeout_s)
         if launch:
-            host = relay.HOST if launch.relayed else os.environ["MASTER_ADDR"]
-            address = _Address(host, launch.port, launch.token, f"endospore/{ordinal}")
             if launch.placement_file is not None:  # The launchers are to find a host silent first.
                 self._timeout_s = 1.5 * launch.silence_s
-            self._channel = Channel.dial(
-                (address.host, address.port), address.token, _Incoming, timeout_s=timeout_s
-            )
+            self._prefix = f"endospore/{ordinal}"
+            self.store = self._dial_launcher(launch, timeout_s)
+            if launch.placement_file is not None and not ordinal:
+                self.store = self.job_store = JobStore(self.store, self._prefix)
         else:
-            self._channel, address = self._find_rank_zero(
-                environment, store, f"endospore/coordinator/{ordinal}"
-            )
-        head = self._channel.socket.getpeername()[0]
-        if launch and launch.relayed:
-            head = socket.getaddrinfo(os.environ["MASTER_ADDR"], None)[0][4][0]
-        self._store_address = head, int(os.environ["MASTER_PORT"])
-        self.store = dist.PrefixStore(address.prefix, store)
-        self._send = self._channel.send
-        _channels.add(self._channel)
+            store = next(dist.rendezvous("env://", timeout=self._store_timeout))[0]
+            channel, address = self._find_rank_zero(environment, store, f"endospore/coordinator/{ordinal}")
+            self.store = dist.PrefixStore(address.prefix, store)
+            self._use(channel, channel.socket.getpeername()[0])
+
+    def await_new_head(self) -> Launch | None:
+        """Once `lost`, wait for the launcher to name a new head, and connect. None if there can be none.
+
+        The launcher keeps the deadline, and kills this worker when that has passed.
+        """
+        if self.job_store is None or not self._is_cut_off:
+            return None
+        while True:
+            await_activation()
+            launch = Environment.read().launch
+            assert launch is not None
+            with contextlib.suppress(OSError, dist.DistError):  # That head is lost too.
+                self.job_store.current = self._dial_launcher(launch, self._timeout_s)
+                self._inbox, self.lost, self._is_cut_off = queue.SimpleQueue(), False, False
+                return launch
+
+    def _dial_launcher(self, launch: Launch, timeout_s: float) -> dist.Store:
+        head = os.environ["MASTER_ADDR"]
+        place = relay.HOST if launch.relayed else head, launch.port
+        channel = Channel.dial(place, launch.token, _Incoming, timeout_s=timeout_s)
+        store = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout_s)))[0]
+        store.set_timeout(self._store_timeout)
+        self._use(channel, str(socket.getaddrinfo(head, None)[0][4][0]))
+        return dist.PrefixStore(self._prefix, store)
+
+    def _use(self, channel: Channel[_Incoming], store_host: str) -> None:
+        self._channel, self._send = channel, channel.send
+        self._store_address = store_host, int(os.environ["MASTER_PORT"])
+        _channels.add(channel)
 
     def open(self, hello: m.Hello) -> m.FromCoordinator:
         """Greet the coordinator and return its answer."""
@@ -141,16 +167,18 @@ class CoordinatorClient:
     def _listen(self, channel: Channel[_Incoming]) -> None:
         with channel.socket:
             cause = receive_until_lost(channel, self._deliver, self._beat, silence_s=self._timeout_s)
-        if isinstance(cause, TimeoutError):
+        if isinstance(cause, TimeoutError) or (self.job_store and not self._closed):
             _hang_up_on(*self._store_address)
         self._lose(cause)
 
     def _lose(self, cause: Exception) -> None:
         if not isinstance(cause, OSError):
             self._reason = f"{cause}."
-        self.lost = True
-        if not self._closed:
-            self._on_interrupt(None)
+        try:
+            if not self._closed:
+                self._on_interrupt(None)
+        finally:
+            self._is_cut_off, self.lost = isinstance(cause, OSError), True
 
     def _find_rank_zero(
         self, environment: Environment, store: dist.Store, key: str

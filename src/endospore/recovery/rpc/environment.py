@@ -58,7 +58,7 @@ class Environment:
 
 
 def await_activation() -> None:
-    """Wait until the launcher gives this spare its variables. If it never does, the process ends."""
+    """Wait until the launcher gives this process new variables. If it never does, the process ends."""
     if not (packet := os.read(int(os.environ[CHANNEL_VARIABLE]), 1 << 16)):
         os._exit(0)
     os.environ.update(msgspec.msgpack.decode(packet))

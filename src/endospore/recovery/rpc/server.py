@@ -10,7 +10,7 @@ import logging
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -25,6 +25,7 @@ from endospore.recovery.protocol import messages as m
 from endospore.recovery.protocol import node_messages as n
 from endospore.recovery.protocol.actions import Action, Log, ProcessAction, RestartAll, Send
 from endospore.recovery.protocol.coordinator import Coordinator
+from endospore.recovery.protocol.joining import Inheritance
 from endospore.recovery.protocol.policy import Supervision
 from endospore.recovery.rpc.channel import Channel
 from endospore.recovery.rpc.control import ControlSocket, Request, Status
@@ -120,6 +121,13 @@ class Server:
                 self._unbind(rank)
                 self._incarnations.pop(rank, None)
             self._carry_out(self.coordinator.died(ranks, cause, time.monotonic(), alone=alone))
+
+    def take_over(self, known: Inheritance, survivors: Mapping[int, int]) -> None:
+        """Go on from a lost coordinator. `survivors` has the incarnation of each rank that will come back."""
+        with self._lock:
+            self.coordinator.take_over(known, time.monotonic())
+            self._incarnations.update(survivors)
+            self._enter_folder(known.folder)
 
     def regroup(self, without: Sequence[int]) -> None:
         with self._lock:
@@ -301,7 +309,7 @@ class Server:
                 self._on_action(action)
 
     def _enter_folder(self, folder: str | None) -> None:
-        """Rank 0 holds the folder's lock by now, so the log and the socket are this job's to write."""
+        """Rank 0 or the head has locked the folder by now, so the log and the socket are this job's."""
         if folder == self.folder and self._backlog is None:
             return
         self._leave_folder()

@@ -117,6 +117,9 @@ class Boundaries:
         session, point, readback = self._session, self._session.worker.point, Readback()
         audit = session.worker.orders.audit if audit is None else audit
 
+        if session.job_store:
+            session.job_store.flush()
+
         def write() -> None:
             self.record, self._is_recorded = record(), not (self._is_void or readback.is_stale)
             if self._writer and self._is_recorded:

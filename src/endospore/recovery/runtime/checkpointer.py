@@ -366,7 +366,10 @@ class Checkpointer:
             held = {by_rank[rank].bulk_key for rank in writers if rank in by_rank}
             if len(by_rank) == session.size and all(r.bulk_key in held for r in by_rank.values()):
                 team = Team(
-                    session.store, session.rank, writers, prefix=f"last-breath/{session.comm.generation}"
+                    session.present_store,
+                    session.rank,
+                    writers,
+                    prefix=f"last-breath/{session.comm.generation}",
                 )
                 destination = job_state.last_breath_destination(self._folder, record.point.step)
                 self._writer(self._live(*intact)[0], by_rank, team, destination)(_unstaged)
@@ -394,7 +397,9 @@ class Checkpointer:
         try:
             with self._session.saving():
                 yield
-        except (RecoveryError, dist.DistError):  # The latter comes from the store.
+        except (RecoveryError, dist.DistError, CheckpointError) as error:
+            if isinstance(error, CheckpointError) and not isinstance(error.__cause__, dist.DistError):
+                raise  # It is not the store that has failed.
             self._session.comm.fail(self._session.comm.generation)
         finally:
             self._stall_s += time.perf_counter() - began

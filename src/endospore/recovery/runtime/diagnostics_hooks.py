@@ -125,7 +125,8 @@ class DiagnosticsHooks:
             return LocalFault("device", str(error)[:500])
         if workers.is_death(error):
             return LocalFault("device", str(error)[:500])
-        if isinstance(error, dist.DistError) and not self._session.failed:
+        is_network = isinstance(error, dist.DistError) or isinstance(error.__cause__, dist.DistNetworkError)
+        if is_network and not self._session.failed:
             return LocalFault("collective", str(error)[:500])
         return None
 

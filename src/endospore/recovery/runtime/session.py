@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any, NoReturn
 
 import torch
+import torch.distributed as dist
 from msgspec.structs import replace
 
 from endospore.checkpoint.team import Team, install_team
@@ -44,6 +44,7 @@ class WorkerSession:
 
     Attributes:
         worker: The state machine.
+        job_store: The same as `store`, if another head can take over.
         readbacks: What is left to do once the device has caught up. A vote and a fault wait for it.
         rejected: The step was discarded at its gate with no connection cut, and no plan has come yet.
         check_save: Called while a collective save or resume waits for its peers. It may raise. It is told
@@ -63,7 +64,7 @@ class WorkerSession:
         self._saving = False
         self.worker = Worker(self.rank, m.Welcome(0, replay=False))
         self.comm = CommManager(
-            lambda: self.store.clone(),  # type: ignore[attr-defined]
+            lambda: self.present_store.clone(),  # type: ignore[attr-defined]
             world_spec(self.rank, self.size, backend, config.timeout_s),
         )
         self.readbacks = ReadbackQueue(config.timeout_s)
@@ -76,18 +77,26 @@ class WorkerSession:
             on_interrupt=self._interrupted,
         )
         self.store, self.send = self._client.store, self._client.send
+        self.job_store = self._client.job_store
 
     @property
     def failed(self) -> bool:
         """Whether the present generation is over, so that collectives do nothing."""
         return self.comm.failed
 
+    @property
+    def present_store(self) -> dist.Store:
+        """For keys that end with their generation."""
+        return self.job_store.current if self.job_store else self.store
+
     def join(self, folder: str | None, save_every: int | None, *, attached: bool) -> str | None:
         """Return the run's folder. Unless this worker is a replacement, that waits for every rank.
 
         A spare that stands by goes on as a replacement does, unknown to the coordinator until `activate`.
         """
-        hello = m.Hello(self.rank, self._ordinal, os.getpid(), folder, save_every, self.config, 0, attached)
+        hello = self._hello = m.Hello(
+            self.rank, self._ordinal, os.getpid(), folder, save_every, self.config, 0, attached
+        )
         if self._launch and self._launch.standby:
             welcome, self._on_activation = (
                 m.Welcome(0, True, self._launch.folder),
@@ -194,10 +203,13 @@ class WorkerSession:
             self.worker.fault = m.LocalFault("collective", self.comm.error[:500])
         with phase("halt"):
             idle = tuple(m.IdleGroup(*group) for group in self.comm.idle_groups()[:_MOST_KEPT_GROUPS])
-            self.send(self.worker.halt(failed=self.failed, idle=idle, **holdings))
+            self.send(halt := self.worker.halt(failed=self.failed, idle=idle, **holdings))
             while not isinstance(answer := self._next(m.Plan, m.Salvage), m.Plan):
                 if isinstance(answer, m.Salvage):
                     self.send(_salvaged(last_breath, answer))
+                    continue
+                if self._client.lost and self._join_new_head():
+                    self.send(replace(halt, generation=self.worker.generation, failed=True, idle=()))
                     continue
                 if self._client.lost:
                     _salvaged(last_breath, None)
@@ -208,6 +220,17 @@ class WorkerSession:
             self.comm.fail(self.comm.generation)
             self._connect([idle[place].name for place in answer.keep_groups])
         return answer
+
+    def _join_new_head(self) -> bool:
+        """Returns False if no other head can take over."""
+        while self.worker.plans and (launch := self._client.await_new_head()):
+            self._launch = launch
+            welcome = self._client.open(replace(self._hello, incarnation=launch.incarnation))
+            if isinstance(welcome, m.Welcome):
+                self.worker.generation = welcome.generation
+                self.comm.fail(welcome.generation)
+                return True
+        return False
 
     def _next(self, *kinds: type[m.Message]) -> m.FromCoordinator:
         """The next message of one of these kinds, or a `Dismiss`. An earlier generation's are passed over."""
@@ -222,7 +245,7 @@ class WorkerSession:
         prefix = f"team/{generation}"
         install_team(
             Team(
-                self.store,
+                self.present_store,
                 self.rank,
                 range(self.size),
                 prefix=prefix,
@@ -239,7 +262,8 @@ class WorkerSession:
         if interrupt:
             self.comm.fail(interrupt.generation, lost=interrupt.lost)
         else:
-            self.comm.fail(sys.maxsize, lost=range(self.size))
+            term = self.worker.generation // m.NUMBERS_PER_HEAD
+            self.comm.fail((term + 1) * m.NUMBERS_PER_HEAD - 1, lost=range(self.size))
 
     def _heartbeat(self) -> m.Heartbeat:
         comm, worker = self.comm, self.worker

@@ -6,16 +6,16 @@ The log has a section for each such stretch of the script: the set-up, the start
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from torch.distributed import DistNetworkError, Store
 
 from endospore.pytorch.state.serialization import pack_if_possible
 from endospore.recovery.hostmem.slots import StoreSlots
-
-if TYPE_CHECKING:
-    from torch.distributed import Store
 
 MOST_BYTES = 64 << 20
 """Of one section, for one rank. Past that, a death restarts every worker."""
@@ -62,9 +62,10 @@ class SetupLog:
         self._bytes += len(data)
         digest = hashlib.sha256(data).digest()
         places = [(self._values(section, digest), 0), (self._index(section), index)]
-        if self._store.add(f"setup/{section}/{digest.hex()}/writers", 1) == 1:
-            places[0][0].put(0, data)
-        places[1][0].put(index, digest)
+        with contextlib.suppress(DistNetworkError):  # The head is lost, which the next boundary shows.
+            if self._store.add(f"setup/{section}/{digest.hex()}/writers", 1) == 1:
+                places[0][0].put(0, data)
+            places[1][0].put(index, digest)
         if self._epochs and self._epochs[-1][0] == section:
             self._epochs[-1][1].extend(places)
 

@@ -1,0 +1,128 @@
+"""The lock in a run's folder that its head holds, and the record beside it of where that head is."""
+
+from __future__ import annotations
+
+import contextlib
+
+import msgspec
+from msgspec.structs import replace
+
+from endospore.errors import CheckpointError, LockedError
+from endospore.launcher.membership import Membership
+from endospore.launcher.messages import Join
+from endospore.storage.locate import locate
+from endospore.storage.location import Lock
+
+FOLDER_NAME = ".endospore.head"
+_FIRST_WAIT_S = 5.0  # Rank 0 has waited for a dead host's locks already.
+
+
+class HeadRecord(msgspec.Struct, frozen=True):
+    """Who leads a run, and which nodes have its ranks.
+
+    Attributes:
+        term: How many heads the run had before this one.
+        head: Its node's name.
+        endpoint: Where launchers reach it.
+        version: Of the placement.
+    """
+
+    term: int
+    head: str
+    endpoint: tuple[str, int]
+    version: int
+    placed: list[Join]
+
+
+class HeadLock:
+    """A free lock shows that the head is dead. The records decide who leads, even where locks fail.
+
+    They are numbered files, and each can be created only once. So of two launchers that have read the same
+    record only one writes the next, and a head that was passed over finds that out before it acts.
+    Storage that fails raises `CheckpointError`.
+    """
+
+    def __init__(self, folder: str, run: str) -> None:
+        self._home, self._run = locate(folder) / FOLDER_NAME, run
+        self._lock: Lock | None = None
+        self._number = 0  # Of the last record that this launcher has read or written.
+
+    def acquire(self, *, wait_s: float = 0.0) -> None:
+        self._lock = self._home.lock(wait_s=wait_s)
+
+    def read(self) -> HeadRecord | None:
+        """The newest record, or None if the run has ended."""
+        names = [name for name in self._home.list() if name.startswith(f"{self._run}-")]
+        self._number = len(names) and int(names[-1].partition("-")[2])
+        for name in reversed(names):
+            with contextlib.suppress(msgspec.DecodeError):  # Its writer was killed, or is still at it.
+                return msgspec.json.decode((self._home / name).read_bytes(), type=HeadRecord)
+        return None
+
+    def check(self) -> None:
+        """Raise `LockedError` if another launcher has written since this one last read or wrote."""
+        is_gone = self._number and not (self._home / self._name(self._number)).kind()
+        if is_gone or (self._home / self._name(self._number + 1)).kind():
+            raise self._passed_over()
+
+    def write(self, record: HeadRecord) -> None:
+        """Raises as `check` does."""
+        self.check()
+        if not (self._home / self._name(self._number + 1)).create_once(msgspec.json.encode(record)):
+            raise self._passed_over()
+        self._number += 1
+
+    def release(self, *, run_has_ended: bool = False) -> None:
+        if self._lock is None:
+            return
+        with contextlib.suppress(CheckpointError):
+            if run_has_ended:
+                self.check()
+                self.delete_records()
+        self._lock.release()
+        self._lock = None
+        self._home.tidy()
+
+    def delete_records(self) -> None:
+        for name in self._home.list():
+            if not name.startswith("."):
+                (self._home / name).delete()
+
+    def _name(self, number: int) -> str:
+        return f"{self._run}-{number:08d}"
+
+    def _passed_over(self) -> LockedError:
+        return LockedError("another launcher leads this run now", path=self._home.parent)
+
+
+class Lead:
+    """A head's record, and its lock once the run has a folder."""
+
+    def __init__(self, record: HeadRecord, lock: HeadLock | None = None) -> None:
+        self.record, self.lock = record, lock
+
+    def begin(self, lock: HeadLock, membership: Membership) -> None:
+        """Lock a new run's folder. Raises `LockedError` if another run there has a living head."""
+        lock.acquire(wait_s=_FIRST_WAIT_S)
+        with contextlib.ExitStack() as stack:
+            stack.callback(lock.release)
+            lock.delete_records()
+            lock.write(record := self._record_of(membership))
+            stack.pop_all()
+        self.record, self.lock = record, lock
+
+    def confirm(self, membership: Membership) -> None:
+        """Bring the record up to date. Raises `LockedError` if another launcher has taken over."""
+        if self.lock and (record := self._record_of(membership)) != self.record:
+            self.lock.write(record)
+            self.record = record
+        elif self.lock:
+            self.lock.check()
+
+    def release(self, *, run_has_ended: bool) -> None:
+        if self.lock:
+            self.lock.release(run_has_ended=run_has_ended)
+
+    def _record_of(self, membership: Membership) -> HeadRecord:
+        placed = [replace(join, survivors=None) for join in membership.placed]
+        return replace(self.record, version=membership.placement.version, placed=placed)
