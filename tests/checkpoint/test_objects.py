@@ -15,6 +15,7 @@ import obstore
 import pytest
 
 import endospore as es
+from endospore.launcher.head_lock import HeadLock, HeadRecord
 from endospore.storage.locate import locate
 from tests.checkpoint.helpers import Child, assert_same, numbered, python, wait_for
 
@@ -200,3 +201,15 @@ def test_mistakes_are_explained(s3):
     Child(forked).result()
     script = "import sys, endospore as es; sys.modules['obstore'] = None; es.load(sys.argv[1])"
     assert "pip install 'endospore[obstore]'" in python(script, s3.url).stderr
+
+
+def test_of_two_launchers_that_read_the_same_record_one_takes_over(s3):
+    old, first, second = (HeadLock(f"{s3.url}/run", "name") for _ in range(3))
+    old.write(record := HeadRecord(0, "old", ("host", 1), 1, []))
+    assert first.read() == second.read() == record
+    second.check = lambda: None  # Both have looked before either writes.
+    first.write(won := HeadRecord(1, "first", ("host", 2), 1, []))
+    for late in (second, old):
+        with pytest.raises(es.LockedError):
+            late.write(HeadRecord(1, "late", ("host", 3), 1, []))
+    assert old.read() == won

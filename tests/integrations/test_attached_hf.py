@@ -10,7 +10,7 @@ import pytest
 
 from endospore.events import EventReader
 from endospore.report import read_history
-from tests.recovery.runs import Run, endospore_run, torchrun, wait_for
+from tests.recovery.runs import Run, endospore_run, lose_the_head, torchrun, wait_for
 
 SCRIPT = Path(__file__).with_name("stock_hf.py")
 KILLS = ["1:forward:3:SIGKILL", "0:update:6:SIGKILL", "1:evaluation:8:SIGKILL", "0:save:12:SIGKILL"]
@@ -171,3 +171,14 @@ def test_a_drill_finds_the_script_exact(tmp_path):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert not any((tmp_path / "out").iterdir())
+
+
+@thorough
+def test_the_head_of_two_nodes_is_lost(tmp_path, stock):
+    def node(launcher):
+        return Run(tmp_path, launcher, "--kind=trainer", faults=[fault], script=SCRIPT, imports=IMPORTS)
+
+    fault = "0:forward:7:SIGSTOP"
+    lose_the_head(node, tmp_path / f"struck-{fault}")
+    assert outcome(tmp_path) == stock("trainer") and len(events(tmp_path, "new-head")) == 1
+    assert [len({pid for _, pid in steps(tmp_path, rank)}) for rank in (0, 1)] == [2, 1]

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from endospore.events import EventReader
-from tests.recovery.runs import Run, endospore_run, torchrun
+from tests.recovery.runs import Run, endospore_run, lose_the_head, torchrun
 
 SCRIPT = Path(__file__).with_name("stock_lightning.py")
 IMPORTS = "lightning.pytorch", "endospore.integrations.lightning.attachment"
@@ -209,3 +209,14 @@ def test_status_report_and_drill(tmp_path):
     before = sorted((tmp_path / "out/saves").iterdir())
     start(tmp_path, ["-m", "endospore", "drill", "--nproc-per-node=2", *flags]).finish()
     assert sorted((tmp_path / "out/saves").iterdir()) == before
+
+
+@pytest.mark.thorough
+def test_the_head_of_two_nodes_is_lost(tmp_path, stock):
+    def node(launcher):
+        return start(tmp_path, launcher, "validate", "test", "num_nodes=2", "devices=1", faults=[fault])
+
+    fault = "0:forward:10:SIGSTOP"
+    lose_the_head(node, tmp_path / f"struck-{fault}")
+    assert outcomes(tmp_path) == stock(2, "validate", "test") and len(events(tmp_path, "new-head")) == 1
+    assert [len({pid for _, pid in batches(tmp_path, rank)}) for rank in (0, 1)] == [2, 1]

@@ -60,6 +60,16 @@ def is_alive(pid):
     return False
 
 
+def lose_the_head(start, marker):
+    """Run two nodes to their end. Once `marker` exists, the head is killed and started again."""
+    flags = "--nnodes=2", f"--master-port={free_port()}"
+    with start(endospore_run(1, *flags, "--node-rank=1")) as other:
+        with start(endospore_run(1, *flags, "--node-rank=0")):
+            wait_for(marker.exists)
+        start(endospore_run(1, *flags, "--node-rank=0")).finish()
+        return other.finish()
+
+
 class Run:
     """One start of a script. Several may share a folder, one after the other.
 

@@ -4,12 +4,17 @@ import contextlib
 import json
 import random
 import signal
+from datetime import timedelta
 
+import msgspec
 import pytest
+import torch.distributed as dist
 
 import endospore as es
+from endospore.checkpoint.keyvalue import set_in_parts
 from endospore.launcher.head_lock import FOLDER_NAME, HeadLock, HeadRecord
 from endospore.recovery.rpc.control import request
+from endospore.recovery.rpc.job_store import SCRIPT_PREFIX, JobStore
 from endospore.storage import syscalls
 from endospore.storage.location import LOCK_NAME
 from tests.recovery.runs import EACH_STEP, Run, endospore_run, free_port, held, is_alive, wait_for
@@ -189,3 +194,22 @@ def test_where_locks_keep_nobody_out_the_records_still_leave_one_head(tmp_path, 
     assert rivals[1].read() == records[1]
     rivals[1].release(run_has_ended=True)
     assert old.read() is None
+
+
+def test_torch_reaches_the_new_heads_store_through_a_prefix_made_before():
+    job_store, slot = JobStore(dist.HashStore(), "job"), []
+    job_store.keep_with(slot.append, None)
+    scripts = dist.PrefixStore(SCRIPT_PREFIX, job_store)
+    job_store.current = current = dist.HashStore()
+    scripts.set("a", "1")
+    scripts.append("a", "2")
+    scripts.multi_set(["b"], ["3"])
+    scripts.wait(["a"])
+    scripts.wait(["b"], timedelta(seconds=60))
+    assert scripts.multi_get(["a", "b"]) == [b"12", b"3"] and scripts.compare_set("b", "3", "4") == b"4"
+    assert (scripts.add("n", 2), scripts.check(["n"]), scripts.delete_key("n")) == (2, True, True)
+    assert scripts.num_keys() == 2
+    assert scripts.clone().get("a") == current.get(f"{SCRIPT_PREFIX}/a") == b"12"
+    set_in_parts(job_store, "log", value := bytes(5 << 20))
+    job_store.flush()
+    assert [msgspec.msgpack.decode(data) for data in slot] == [{"job/log": value}]

@@ -54,6 +54,11 @@ class JobStore(dist.Store):
             return self.current.delete_key(key)
         return False
 
+    deleteKey = delete_key  # What torch's C++ looks for, here and below.
+
+    def getNumKeys(self) -> int:
+        return self.current.num_keys()
+
     def _write(self, verb: str, key: str, value: str | bytes, before: bytes) -> None:
         is_kept = not key.startswith(f"{SCRIPT_PREFIX}/")
         if is_kept:

@@ -23,7 +23,7 @@ from endospore.events.wording import describe, printable
 from endospore.events.writer import EventWriter
 from endospore.recovery.protocol import messages as m
 from endospore.recovery.protocol import node_messages as n
-from endospore.recovery.protocol.actions import Action, Log, ProcessAction, RestartAll, Send
+from endospore.recovery.protocol.actions import Action, EndRun, Log, ProcessAction, RestartAll, Send
 from endospore.recovery.protocol.coordinator import Coordinator
 from endospore.recovery.protocol.joining import Inheritance
 from endospore.recovery.protocol.policy import Supervision
@@ -186,7 +186,11 @@ class Server:
 
     def _serve(self) -> None:
         with contextlib.closing(self._loop), contextlib.closing(self):  # Workers see a failure here at once.
-            self._loop.run(self._tick)
+            try:
+                self._loop.run(self._tick)
+            except Exception as error:  # On many nodes, they would wait for another head.
+                self._on_action(EndRun(f"the coordinator failed with {error!r:.300}"))
+                raise
 
     def _tick(self) -> None:
         now = time.monotonic()
