@@ -1,11 +1,13 @@
-"""From torchrun's flags for many nodes to a `Rendezvous`."""
+"""From torchrun's flags for many nodes, and Slurm's step, to a `Rendezvous`."""
 
 from __future__ import annotations
 
 import re
 import secrets
+from dataclasses import replace
 from typing import Any
 
+from endospore.cli.slurm import SlurmStep
 from endospore.errors import UsageError
 from endospore.launcher.config import LOOPBACK, Rendezvous
 from endospore.launcher.secret import shared_token
@@ -46,9 +48,53 @@ def rendezvous_from_flags(
     )
 
 
+def rendezvous_in_step(
+    step: SlurmStep,
+    *,
+    nnodes: str | None,
+    backend: str,
+    endpoint: str | None,
+    port: int | None,
+    settings: str,
+    node_rank: int | None,
+    local_address: str | None,
+) -> Rendezvous:
+    """Slurm's step supplies what the flags leave out. Its nodes beyond `nnodes` stand by."""
+    allocated = len(step.nodes)
+    least, most = _node_range(nnodes or str(allocated))
+    if least > allocated:
+        raise UsageError(
+            f"--nnodes is {nnodes}, but srun has started this on {allocated}. "
+            "Give it more nodes, or name an --rdzv-endpoint at which others join."
+        )
+    host = _host_and_port(endpoint)[0] if endpoint else None
+    meeting = rendezvous_from_flags(
+        nnodes=str(allocated),
+        backend=backend,
+        endpoint=endpoint or LOOPBACK,
+        port=step.port if port is None and allocated > 1 else port,
+        settings=settings,
+        node_rank=node_rank,
+        local_address=local_address,
+    )
+    if allocated == 1:
+        return meeting
+    return replace(
+        meeting,
+        least_nodes=least,
+        most_nodes=min(most, allocated),
+        endpoint=(host or step.head_address(), meeting.endpoint[1]),
+        is_head=step.index == 0 if meeting.is_head is None and not host else meeting.is_head,
+        node_rank=step.index if node_rank is None else node_rank,
+        allocated_nodes=allocated,
+        # That is long enough for a standby to find a new head, and for a link to come back from a blip.
+        rejoin_timeout_s=None if "join_timeout_s" in _options(settings) else meeting.silence_s,
+    )
+
+
 def job_token(rendezvous: Rendezvous, run_id: str) -> bytes:
     """One node makes up a token. Several need a secret in common."""
-    return secrets.token_bytes(32) if rendezvous.most_nodes == 1 else shared_token(run_id)
+    return shared_token(run_id) if rendezvous.has_peers else secrets.token_bytes(32)
 
 
 def _node_range(text: str) -> tuple[int, int]:
@@ -91,8 +137,9 @@ def _options(text: str) -> dict[str, Any]:
     keep_alive_s = numbers.get("keep_alive_interval", 5) * numbers.get("keep_alive_max_attempt", 3)
     if (silence_s := numbers.get("read_timeout", keep_alive_s)) < 2:
         raise UsageError(f"--rdzv-conf would count a node as lost after {silence_s:g} s. Allow 2 s or more.")
+    if (join_timeout_s := numbers.get("join_timeout", numbers.get("timeout"))) is not None:
+        options["join_timeout_s"] = join_timeout_s
     return options | {
         "silence_s": silence_s,
-        "join_timeout_s": numbers.get("join_timeout", numbers.get("timeout", Rendezvous.join_timeout_s)),
         "last_call_s": numbers.get("last_call_timeout", Rendezvous.last_call_s),
     }

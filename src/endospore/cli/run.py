@@ -15,12 +15,13 @@ from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter, validators
 
+from endospore.cli import slurm
 from endospore.cli.affinity import plan_for_this_host
 from endospore.cli.doctor import require_health
-from endospore.cli.rendezvous import job_token, rendezvous_from_flags
+from endospore.cli.rendezvous import job_token, rendezvous_from_flags, rendezvous_in_step
 from endospore.errors import UsageError
 from endospore.integrations import attach
-from endospore.launcher.config import LaunchConfig, OutputConfig, Program, Rendezvous
+from endospore.launcher.config import LOOPBACK, LaunchConfig, OutputConfig, Program, Rendezvous
 
 _SWITCHES = {"-m", "--module", "--no-python", "--run-path", "--standalone", "--no-spares", "-h", "--help"}
 _SWITCHES |= {"--bind", "--doctor", "--no-attach", "--standby"}
@@ -49,7 +50,7 @@ def run(
     script: str,
     /,
     *arguments: Annotated[str, Parameter(allow_leading_hyphen=True)],
-    nproc_per_node: Annotated[str, _flag("nproc-per-node")] = "1",
+    nproc_per_node: Annotated[str | None, _flag("nproc-per-node")] = None,
     max_restarts: Annotated[int, _flag("max-restarts", validator=validators.Number(gte=0))] = 100,
     hang_timeout: Annotated[float | None, _flag("hang-timeout", validator=_POSITIVE)] = None,
     grace_period: Annotated[
@@ -71,13 +72,14 @@ def run(
     redirects: Annotated[str | None, _flag("redirects", "-r")] = None,
     tee: Annotated[str | None, _flag("tee", "-t")] = None,
     local_ranks_filter: Annotated[str | None, _flag("local-ranks-filter")] = None,
+    status_file: Annotated[Path | None, _flag("status-file")] = None,
     role: Annotated[str, _flag("role")] = "default",
     monitor_interval: Annotated[float, _flag("monitor-interval", validator=_POSITIVE)] = 0.1,
-    start_method: Annotated[Literal["fork"], _flag("start-method")] = "fork",
-    nnodes: Annotated[str, _flag("nnodes")] = "1",
+    start_method: Annotated[Literal["spawn", "fork", "forkserver"], _flag("start-method")] = "spawn",
+    nnodes: Annotated[str | None, _flag("nnodes")] = None,
     node_rank: Annotated[int | None, _flag("node-rank", validator=validators.Number(gte=0))] = None,
     standalone: Annotated[bool, _flag("standalone")] = False,
-    master_addr: Annotated[str, _flag("master-addr")] = "127.0.0.1",
+    master_addr: Annotated[str | None, _flag("master-addr")] = None,
     master_port: Annotated[
         int | None, _flag("master-port", validator=validators.Number(gte=0, lt=65536))
     ] = None,
@@ -96,7 +98,7 @@ def run(
     arguments
         Its arguments.
     nproc_per_node
-        How many workers: a number, `gpu`, `cpu` or `auto`.
+        How many workers: a number, `gpu`, `cpu` or `auto`. By default 1, or what srun has allocated.
     max_restarts
         How many workers may be replaced in all. A node's workers count as one.
     hang_timeout
@@ -135,20 +137,22 @@ def run(
         Streams that go to files and the console, given as for --redirects.
     local_ranks_filter
         Show only these ranks' output, as in `0,2`.
+    status_file
+        Write the run's exit status to this file, for a scheduler that mixes in that of lost nodes.
     role
         The value of ROLE_NAME.
     monitor_interval
         Seconds between the launcher's looks at its timers. A death is noticed at once.
     start_method
-        Workers are forked from a process that has imported torch.
+        All mean the same: workers come from a fresh process that has imported torch and used no GPU.
     nnodes
-        How many nodes: a number, or `MIN:MAX` for a run that may shrink and grow.
+        How many nodes: a number, or `MIN:MAX` for a run that may shrink and grow. By default 1, or srun's.
     node_rank
         This node's place. With the static backend, node 0 is the head.
     standalone
-        One node on a free port, whatever the other flags say.
+        One node on a free port, whatever the other flags and Slurm say.
     master_addr
-        The head's address, unless --rdzv-endpoint gives it.
+        The head's address, unless --rdzv-endpoint gives it. By default 127.0.0.1, or srun's first node.
     master_port
         The head's port, unless --rdzv-endpoint gives it. One node takes a free one by default.
     local_addr
@@ -170,22 +174,32 @@ def run(
         raise UsageError("--standby needs spares of a Python script, so neither --no-spares nor --no-python.")
     if standby:
         os.environ[attach.STANDBY_VARIABLE] = "1"
-    workers = _worker_count(nproc_per_node)
+    endpoint = rdzv_endpoint or master_addr
+    # A command that says how many nodes meet where has arranged that itself, perhaps across several steps.
+    step = None if standalone or (nnodes and endpoint) else slurm.current_step()
+    if step and step.local_task:
+        slurm.lend_to_launcher(step)
+        return 0
+    if step:
+        slurm.borrow_from_tasks(step)
+    if status_file and not status_file.parent.is_dir():
+        raise UsageError(f"--status-file {str(status_file)!r} is in no folder that exists.")
+    workers = _worker_count(nproc_per_node) if nproc_per_node is not None else step.workers if step else 1
     program = _program("module" if module else "executable" if no_python else "script", script, arguments)
-    rendezvous = (
-        Rendezvous()
-        if standalone
-        else rendezvous_from_flags(
-            nnodes=nnodes,
-            backend=rdzv_backend,
-            endpoint=rdzv_endpoint or master_addr,
-            port=master_port,
-            settings=rdzv_conf,
-            node_rank=node_rank,
-            local_address=local_addr,
-        )
-    )
-    run_id = rdzv_id or (str(uuid.uuid4()) if rendezvous.most_nodes == 1 else "none")
+    flags: dict[str, Any] = {
+        "backend": rdzv_backend,
+        "port": master_port,
+        "settings": rdzv_conf,
+        "node_rank": node_rank,
+        "local_address": local_addr,
+    }
+    if standalone:
+        rendezvous = Rendezvous()
+    elif step:
+        rendezvous = rendezvous_in_step(step, nnodes=nnodes, endpoint=endpoint, **flags)
+    else:
+        rendezvous = rendezvous_from_flags(nnodes=nnodes or "1", endpoint=endpoint or LOOPBACK, **flags)
+    run_id = rdzv_id or (step.run_id if step else "none" if rendezvous.has_peers else str(uuid.uuid4()))
     binds = bind or bind_cpus is not None or bind_roles is not None
     config = LaunchConfig(
         program=program if no_attach else replace(program, prelude=f"{attach.__name__}:install"),
@@ -202,6 +216,7 @@ def run(
         role=role,
         poll_s=monitor_interval,
         output=_output(workers, log_dir, redirects, tee, local_ranks_filter),
+        status_file=status_file,
     )
     if doctor or doctor_seconds:
         require_health(doctor_seconds or 10)

@@ -80,6 +80,7 @@ def _train(folder: Path, text: str, steps: int, kill_step: int, listener: Listen
         "-m",
         "endospore",
         "run",
+        "--standalone",
         f"--nproc-per-node={WORKERS}",
         "-m",
         "endospore.demo.train",

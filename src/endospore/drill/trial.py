@@ -47,7 +47,7 @@ def run_trial(
     site.validations.mkdir()
     site.plan.write_bytes(msgspec.json.encode(Plan(config.script, config.is_module, config.steps, strikes)))
     command = [
-        *(sys.executable, "-m", "endospore", "run", f"--nproc-per-node={config.workers}"),
+        *(sys.executable, "-m", "endospore", "run", "--standalone", f"--nproc-per-node={config.workers}"),
         *([f"--hang-timeout={hang_timeout_s}"] if hang_timeout_s else []),
         *("-m", f"{__package__}.probe", str(site.folder), *config.arguments),
     ]

@@ -8,6 +8,7 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 
 from endospore.errors import UsageError
 from endospore.host.limits import raise_open_files_limit
@@ -56,7 +57,16 @@ def launch(
         status = loop.run(review)
         if node.folder:
             after(node.folder)
+        if config.status_file and isinstance(launcher.role, Head):
+            _write_status(config.status_file, status)
         return status
+
+
+def _write_status(path: Path, status: int) -> None:
+    try:
+        path.write_text(f"{status}\n")
+    except OSError as error:
+        remark(f"cannot write the status to {path}: {error.strerror}")
 
 
 class _Launcher:
@@ -80,7 +90,7 @@ class _Launcher:
         self._has_endpoint = listener is not None
         if listener is None:
             self._follow()
-        elif config.rendezvous.most_nodes == 1:  # Then the endpoint is the store's.
+        elif not config.rendezvous.has_peers:  # Then the endpoint is the store's.
             self._lead(listener, listener.getsockname()[:2])
         else:
             endpoint = self._accept_at(listener)
@@ -164,7 +174,11 @@ def _claim_endpoint(rendezvous: Rendezvous) -> socket.socket | None:
         if must_lead:
             raise UsageError(
                 f"cannot listen at {host}:{port}: {error.strerror}. "
-                + ("Leave the port out to get a free one." if rendezvous.most_nodes == 1 else "")
+                + (
+                    "Choose another port."
+                    if rendezvous.has_peers
+                    else "Leave the port out to get a free one."
+                )
             ) from error
         return None
 

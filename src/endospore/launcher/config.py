@@ -55,6 +55,9 @@ class Rendezvous:
         join_timeout_s: How long to wait with too few nodes.
         last_call_s: How long to wait for more when there are enough.
         silence_s: After how long a silent node counts as lost.
+        allocated_nodes: How many a scheduler has started, if no other will ever come. Then `node_rank`
+            only orders them, and a run with too few left ends with the status that asks for a resume.
+        rejoin_timeout_s: Takes the place of `join_timeout_s` once the nodes have met.
     """
 
     least_nodes: int = 1
@@ -66,6 +69,17 @@ class Rendezvous:
     join_timeout_s: float = 600.0
     last_call_s: float = 30.0
     silence_s: float = 15.0
+    allocated_nodes: int | None = None
+    rejoin_timeout_s: float | None = None
+
+    @property
+    def has_peers(self) -> bool:
+        """Whether other launchers take part, if only to stand by."""
+        return (self.allocated_nodes or self.most_nodes) > 1
+
+    def patience_s(self, *, have_met: bool) -> float:
+        """How long to wait for missing nodes."""
+        return self.rejoin_timeout_s if have_met and self.rejoin_timeout_s else self.join_timeout_s
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,3 +98,4 @@ class LaunchConfig:
     role: str = "default"
     poll_s: float = 0.1
     output: OutputConfig = OutputConfig()
+    status_file: Path | None = None  # The head writes the run's status there.

@@ -87,7 +87,8 @@ class Follower:
 
     def _search(self) -> None:
         config, info = self._config, self._node.info
-        patience_s = config.rendezvous.join_timeout_s + (INHERITANCE_WAIT_S if info.folder else 0)
+        patience_s = config.rendezvous.patience_s(have_met=self._joined is not None)
+        patience_s += INHERITANCE_WAIT_S if info.folder else 0
         self._channel, self._finding, self._deadline = None, None, time.monotonic() + patience_s
         search: Callable[[], Finding | None] = partial(head_search.at_endpoint, config, self._closed)
         if info.folder:
@@ -146,4 +147,5 @@ class Follower:
                 if isinstance(error, LockedError) and time.monotonic() < self._deadline:
                     return  # Another node may be writing, and need this one's slots.
                 remark(f"{why}. No last-breath checkpoint: {error}")
-        self._loop.finish(RESUME_ME if node.is_stopping else 1)
+        lacks_nodes = self._config.rendezvous.allocated_nodes and self._joined and not has_ended
+        self._loop.finish(RESUME_ME if node.is_stopping or lacks_nodes else 1)

@@ -111,13 +111,13 @@ class Head:
             return False
         self._nodes[join.node] = send
         self._membership.add(join, time.monotonic())
-        if self._config.rendezvous.most_nodes > 1:
+        if self._config.rendezvous.has_peers:
             send(self._node.info)
         is_placed = self._membership.has_ranks(join.node)
         if self._takeover and is_placed:
             self._takeover.survivors[join.node] = dict(join.survivors or {})
             return True
-        if self._config.rendezvous.most_nodes > 1:
+        if self._config.rendezvous.has_peers:
             self._server.log("node-joined", host=join.address[0], nodes=self._membership.present)
         if join.survivors is not None:  # Its workers count as dead. If it has its ranks, its slots serve.
             self._clearing.add(join.node)
@@ -199,8 +199,12 @@ class Head:
         elif stopping and not whole:
             self._end(RESUME_ME, "stopped, with a node missing")
         elif verdict == "give-up":
-            present, least = self._membership.present, self._config.rendezvous.least_nodes
-            self._end(1, f"only {present} of {least} nodes are here (see join_timeout in --rdzv-conf)")
+            rendezvous = self._config.rendezvous
+            count = f"only {self._membership.present} of {rendezvous.least_nodes} nodes"
+            if rendezvous.allocated_nodes and self._placement.nodes:
+                self._end(RESUME_ME, f"{count} are left. Start the run again to resume.")
+            else:
+                self._end(1, f"{count} are here (see join_timeout in --rdzv-conf)")
         elif verdict == "form" or whole:
             self._begin_attempt(form=verdict == "form")
 
@@ -369,7 +373,7 @@ class Head:
             self._in_job = isinstance(event, kinds.Start)
         if text := describe(event, in_job=self._in_job):
             self._tell_all(m.Remark(text))
-        if isinstance(event, kinds.Start) and self._config.rendezvous.most_nodes > 1:
+        if isinstance(event, kinds.Start) and self._config.rendezvous.has_peers:
             if not self._lead.lock and (folder := self._folder):
                 self._take_lock(folder)
         elif isinstance(event, kinds.End):

@@ -10,11 +10,12 @@ from msgspec.structs import replace
 from endospore.errors import CheckpointError, LockedError
 from endospore.launcher.membership import Membership
 from endospore.launcher.messages import Join
+from endospore.recovery.first_lock import take_first_lock
 from endospore.storage.locate import locate
 from endospore.storage.location import Lock
 
 FOLDER_NAME = ".endospore.head"
-_FIRST_WAIT_S = 5.0  # Rank 0 has waited for a dead host's locks already.
+_FIRST_WAIT_S = 5.0
 
 
 class HeadRecord(msgspec.Struct, frozen=True):
@@ -43,32 +44,32 @@ class HeadLock:
     """
 
     def __init__(self, folder: str, run: str) -> None:
-        self._home, self._run = locate(folder) / FOLDER_NAME, run
+        self.home, self._run = locate(folder) / FOLDER_NAME, run
         self._lock: Lock | None = None
         self._number = 0  # Of the last record that this launcher has read or written.
 
     def acquire(self, *, wait_s: float = 0.0) -> None:
-        self._lock = self._home.lock(wait_s=wait_s)
+        self._lock = self.home.lock(wait_s=wait_s)
 
     def read(self) -> HeadRecord | None:
         """The newest record, or None if the run has ended."""
-        names = [name for name in self._home.list() if name.startswith(f"{self._run}-")]
+        names = [name for name in self.home.list() if name.startswith(f"{self._run}-")]
         self._number = len(names) and int(names[-1].partition("-")[2])
         for name in reversed(names):
             with contextlib.suppress(msgspec.DecodeError):  # Its writer was killed, or is still at it.
-                return msgspec.json.decode((self._home / name).read_bytes(), type=HeadRecord)
+                return msgspec.json.decode((self.home / name).read_bytes(), type=HeadRecord)
         return None
 
     def check(self) -> None:
         """Raise `LockedError` if another launcher has written since this one last read or wrote."""
-        is_gone = self._number and not (self._home / self._name(self._number)).kind()
-        if is_gone or (self._home / self._name(self._number + 1)).kind():
+        is_gone = self._number and not (self.home / self._name(self._number)).kind()
+        if is_gone or (self.home / self._name(self._number + 1)).kind():
             raise self._passed_over()
 
     def write(self, record: HeadRecord) -> None:
         """Raises as `check` does."""
         self.check()
-        if not (self._home / self._name(self._number + 1)).create_once(msgspec.json.encode(record)):
+        if not (self.home / self._name(self._number + 1)).create_once(msgspec.json.encode(record)):
             raise self._passed_over()
         self._number += 1
 
@@ -81,18 +82,18 @@ class HeadLock:
                 self.delete_records()
         self._lock.release()
         self._lock = None
-        self._home.tidy()
+        self.home.tidy()
 
     def delete_records(self) -> None:
-        for name in self._home.list():
+        for name in self.home.list():
             if not name.startswith("."):
-                (self._home / name).delete()
+                (self.home / name).delete()
 
     def _name(self, number: int) -> str:
         return f"{self._run}-{number:08d}"
 
     def _passed_over(self) -> LockedError:
-        return LockedError("another launcher leads this run now", path=self._home.parent)
+        return LockedError("another launcher leads this run now", path=self.home.parent)
 
 
 class Lead:
@@ -103,7 +104,7 @@ class Lead:
 
     def begin(self, lock: HeadLock, membership: Membership) -> None:
         """Lock a new run's folder. Raises `LockedError` if another run there has a living head."""
-        lock.acquire(wait_s=_FIRST_WAIT_S)
+        take_first_lock(lock.acquire, lock.home, wait_s=_FIRST_WAIT_S)
         with contextlib.ExitStack() as stack:
             stack.callback(lock.release)
             lock.delete_records()

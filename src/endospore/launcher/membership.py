@@ -89,7 +89,7 @@ class Membership:
         before = list(self._placed)
         for index, lost in enumerate(before):
             if not self._is_here(lost):
-                fitting = (join for join in self._standing_by() if _can_replace(join, lost))
+                fitting = (join for join in self._standing_by() if self._can_replace(join, lost))
                 self._placed[index] = next(fitting, lost)
         return self._placed != before
 
@@ -100,8 +100,10 @@ class Membership:
         if self.is_whole and usable == len(self._placed):
             return "keep"
         if usable < limits.least_nodes:
-            return "give-up" if waited_s >= limits.join_timeout_s else "keep"
-        return "form" if usable == limits.most_nodes or waited_s >= limits.last_call_s else "keep"
+            return "give-up" if waited_s >= limits.patience_s(have_met=bool(self._placed)) else "keep"
+        # A standby that came late would find a short run over, and wait for it in vain.
+        expected = limits.most_nodes if self._placed else limits.allocated_nodes or limits.most_nodes
+        return "form" if self.present >= expected or waited_s >= limits.last_call_s else "keep"
 
     def form(self) -> None:
         """Assign the ranks anew among the nodes that are present, in a new version of the placement."""
@@ -118,10 +120,9 @@ class Membership:
 
     def _standing_by(self) -> list[Join]:
         placed = {join.node for join in self._placed}
-        return [join for node, join in self._present.items() if node not in placed]
+        found = [join for node, join in self._present.items() if node not in placed]
+        return sorted(found, key=lambda j: j.node_rank or 0) if self._rendezvous.allocated_nodes else found
 
-
-def _can_replace(join: Join, lost: Join) -> bool:
-    return join.workers == lost.workers and (
-        join.node_rank is None or lost.node_rank in (None, join.node_rank)
-    )
+    def _can_replace(self, join: Join, lost: Join) -> bool:
+        is_tied = join.node_rank is not None and not self._rendezvous.allocated_nodes
+        return join.workers == lost.workers and (not is_tied or lost.node_rank in (None, join.node_rank))

@@ -103,7 +103,7 @@ class Node:
         """The request to join. Slots are served at the first `address` that is given, under every head."""
         config, rendezvous = self._config, self._config.rendezvous
         self.address = address if self.address in ("", EVERYWHERE) else self.address
-        if rendezvous.most_nodes > 1 and not self._slot_server:
+        if rendezvous.has_peers and not self._slot_server:
             self._slot_server = SlotServer(
                 self.name,
                 address,

@@ -29,6 +29,7 @@ from endospore.pytorch.state import optimizers
 from endospore.pytorch.state.training import refusing_captured_updates
 from endospore.recovery import observer
 from endospore.recovery.config import RecoveryConfig, apply_ms_enable_tft, require_count
+from endospore.recovery.first_lock import take_first_lock
 from endospore.recovery.hostmem.slots import KEYS_SLOT
 from endospore.recovery.hostmem.stores import open_stores
 from endospore.recovery.protocol.messages import RESUME_ME, Opened, Standby
@@ -202,7 +203,9 @@ class Job:
             if series and self.folder:
                 # A node that was cut off from this run may be writing its last breath.
                 is_later = (launch := Environment.read().launch) and launch.incarnation > self.world_size
-                series.lock(wait_s=timeout_s if is_later else _LOCK_WAIT_S)
+                take_first_lock(
+                    series.lock, locate(self.folder), wait_s=timeout_s if is_later else _LOCK_WAIT_S
+                )
             self._session.send(Opened(self.folder))
 
         if self.rank == 0:

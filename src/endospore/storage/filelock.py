@@ -70,6 +70,13 @@ class FileLock:
         return ""
 
 
+def is_held_elsewhere(path: Path) -> bool:
+    """Whether a busy lock's holder may be on another host. One that died may not have sent its name."""
+    with contextlib.suppress(OSError), path.open(errors="replace") as file:
+        return not file.read(200).endswith(f" on {platform.node()}")
+    return True
+
+
 def is_abandoned(path: Path) -> bool:
     """Whether a file that its writer keeps locked is known to have none. Without locks, it never is."""
     try:
