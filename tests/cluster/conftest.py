@@ -1,0 +1,1 @@
+from tests.recovery.conftest import clean  # noqa: F401
