@@ -12,7 +12,9 @@ COMMANDS = "commands"
 MODULES = {
     "core": ["endospore"],
     "train": ["endospore.train", "endospore.train.metrics"],
-    "integrations": [f"endospore.integrations.{name}" for name in ("dcp", "lightning", "transformers")],
+    "integrations": [
+        f"endospore.integrations.{name}" for name in ("dcp", "lightning", "ray", "transformers")
+    ],
     "parallel": ["endospore.parallel"],
     "diagnostics": ["endospore.diagnostics", "endospore.host"],
     "deploy": ["endospore.deploy", "endospore.opgen"],

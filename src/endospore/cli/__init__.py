@@ -16,6 +16,7 @@ from endospore.errors import EndosporeError, UsageError
 _COMMANDS = {
     "demo": ("demo:demo", "Train a small GPT, kill a worker, and show that nothing was lost."),
     "run": ("run:run", "Start a script's workers, and replace those that die."),
+    "ray": ("ray:ray", "Run a script on a Ray cluster, which replaces the nodes that are lost."),
     "drill": ("drill:drill", "Run a script clean and under faults, and compare its states."),
     "status": ("control:status", "Show how a run is doing."),
     "pause": ("control:pause", "Hold a run at its next step boundary."),
@@ -46,7 +47,7 @@ def make_app() -> App:
 
 def prepare(tokens: Sequence[str]) -> list[str]:
     """Keep a script's own arguments from being read as ours."""
-    if tokens and tokens[0] in ("run", "drill", "dryrun"):
+    if tokens and tokens[0] in ("run", "ray", "drill", "dryrun"):
         from endospore.cli.run import set_script_apart
 
         return [tokens[0], *set_script_apart(list(tokens[1:]))]

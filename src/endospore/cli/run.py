@@ -21,6 +21,7 @@ from endospore.cli.doctor import require_health
 from endospore.cli.rendezvous import job_token, rendezvous_from_flags, rendezvous_in_step
 from endospore.errors import UsageError
 from endospore.integrations import attach
+from endospore.integrations.ray.notices import Notices
 from endospore.launcher.config import LOOPBACK, LaunchConfig, OutputConfig, Program, Rendezvous
 
 _SWITCHES = {"-m", "--module", "--no-python", "--run-path", "--standalone", "--no-spares", "-h", "--help"}
@@ -222,7 +223,10 @@ def run(
         require_health(doctor_seconds or 10)
     from endospore.launcher.agent import launch
 
-    return launch(config, after=attach.export_checkpoint)
+    notices = Notices()
+    return launch(
+        config, after=attach.export_checkpoint, on_head=notices.lead_at, on_folder=notices.know_folder
+    )
 
 
 def _program(

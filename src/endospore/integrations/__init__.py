@@ -1,1 +1,1 @@
-"""Our checkpoints inside other libraries: `dcp`, `lightning` and `transformers`."""
+"""Our checkpoints and runs inside other libraries: `dcp`, `lightning`, `ray` and `transformers`."""

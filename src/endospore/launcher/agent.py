@@ -7,7 +7,7 @@ import signal
 import socket
 import threading
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from endospore.errors import UsageError
@@ -32,12 +32,14 @@ def launch(
     config: LaunchConfig,
     after: Callable[[str], object] = lambda folder: None,
     on_head: Callable[[str, int], object] = lambda host, port: None,
+    on_folder: Callable[[str], object] = lambda folder: None,
 ) -> int:
     """Run a program's workers to their end. Returns 0, 75 after a requested stop, or 1 after a failure.
 
     Args:
         after: Called with the folder of a job that has trained, once all is saved.
         on_head: Called when this launcher takes over a run, with the endpoint at which others can join.
+        on_folder: Called when it learns the run's folder, through which it finds a new head by itself.
     """
     raise_open_files_limit()
     with contextlib.ExitStack() as stack:
@@ -48,8 +50,11 @@ def launch(
         listener = _claim_endpoint(config.rendezvous)
         node = Node(config, loop, stack, console)
         launcher = _Launcher(config, loop, stack, node, listener, on_head)
+        note_folder = cache(on_folder)
 
         def review() -> None:
+            if folder := node.info.folder or node.folder:
+                note_folder(folder)
             node.review()
             launcher.role.review()
 
