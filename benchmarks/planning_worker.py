@@ -17,11 +17,11 @@ import numpy as np
 import torch.distributed as dist
 from results import record
 
-from endospore.checkpoint import writer as orders
+from endospore.checkpoint import shard_writer
 from endospore.checkpoint.commit import Destination, commit
-from endospore.checkpoint.merge import Role
+from endospore.checkpoint.merge import WriterRole
 from endospore.checkpoint.opening import open_checkpoint
-from endospore.checkpoint.team import Team, _Message
+from endospore.checkpoint.save_group import SaveGroup, _RoundMessage
 from endospore.formats.native import codec
 from endospore.formats.native.manifest import MANIFEST_NAME, ShardFile, shard_name
 from endospore.formats.options import Options
@@ -29,7 +29,7 @@ from endospore.pytorch.state import dtensor
 from endospore.storage.locate import locate
 from endospore.tensors.dtypes import DTYPES
 from endospore.tensors.memory import MemorySource
-from endospore.tensors.source import Contents, TensorRef, plan_reads, whole_tensor
+from endospore.tensors.tensor_source import Contents, TensorRef, plan_reads, whole_tensor
 
 FLOAT, BYTE = DTYPES["float32"], DTYPES["uint8"]
 BLOCK = {
@@ -86,23 +86,27 @@ def contents_of(tree, tensors):
 class Others:
     """Every rank but the first, in one save. They act whenever that one waits, and off its clock.
 
-    Making each one's whole state would take minutes, so they have the first's offer with their own shards.
+    Making each one's whole state would take minutes, so they have the first's plan with their own shards.
     """
 
     def __init__(self, store, size, layout, step, folder):
         self.store, self.size, self.step, self.folder = store, size, step, folder
         self.shards, self.in_job = size // layout[0], layout[1]
-        first = orders.ShardWriter(self.first_rank(leads=False), set(), self.role(0), rank=0, folder=None)
-        self.offer = msgspec.msgpack.decode(first.obey(orders.FIRST_ORDER), type=orders.Offer)
-        self.bundles = msgspec.msgpack.decode(self.offer.bundles, type=list[orders.Bundle])
-        self.counts = [len(msgspec.json.decode(first.pieces[b.names])) for b in self.bundles]
+        first = shard_writer.ShardWriter(
+            self.first_rank(leads=False), set(), self.role(0), rank=0, folder=None
+        )
+        self.local_plan = msgspec.msgpack.decode(
+            first.handle(shard_writer.PLAN_REQUEST), type=shard_writer.LocalPlan
+        )
+        self.buckets = msgspec.msgpack.decode(self.local_plan.buckets, type=list[shard_writer.TensorBucket])
+        self.counts = [len(msgspec.json.decode(first.pieces[b.names])) for b in self.buckets]
         self.pieces, self.to_rank, self.from_rank = first.pieces, [0] * size, [0] * size
-        self.cpu_s, self.meeting, self.round = 0.0, None, 0
+        self.cpu_s, self.exchange, self.round = 0.0, None, 0
 
     def role(self, rank):
         if self.in_job:
-            return Role((rank,), self.size, f"{rank}-{self.step}", ("job", "ranks"))
-        return Role((rank,), self.size)
+            return WriterRole((rank,), self.size, f"{rank}-{self.step}", ("job", "ranks"))
+        return WriterRole((rank,), self.size)
 
     def first_rank(self, *, leads=True):
         tree, tensors = state_of(0, self.shards, self.step)
@@ -113,81 +117,91 @@ class Others:
                 tree["scheduler"] = {"last_epoch": self.step}
         return contents_of(tree, tensors)
 
-    def report(self, rank, order):
-        match order:
+    def report(self, rank, request):
+        match request:
             case None:
                 return self.offer_of(rank)
-            case orders.Send(digests):
+            case shard_writer.SendPieces(digests):
                 return [self.pieces[digest] for digest in digests]
-            case orders.Compare(duties):
-                return [self.digest(duty, rank) for duty in duties]
-            case orders.Write(token, duties) if duties:
+            case shard_writer.CompareReplicas(write_items):
+                return [self.digest(write_item, rank) for write_item in write_items]
+            case shard_writer.WriteShard(token, write_items) if write_items:
                 (self.folder / (name := shard_name(rank, token))).touch()
                 return ShardFile(name, "00000000")
         return None
 
-    def digest(self, duty, rank):
+    def digest(self, write_item, rank):
         """Replicas agree. Those of the first rank's shards have to give what it does."""
-        count = len(duty.picks) if duty.picks else self.counts[duty.bundle]
-        shape = self.bundles[duty.bundle].tensor.shape
+        count = len(write_item.picks) if write_item.picks else self.counts[write_item.bucket]
+        shape = self.buckets[write_item.bucket].tensor.shape
         info = held(shape, 0, self.shards) if shape else whole_tensor(FLOAT, ())
         if shape and rank % self.shards:
-            return orders.digest_of(info, str(rank % self.shards).encode())
-        return orders.digest_of(info, checksum_of_zeros(info.shards[0].shape) * count)
+            return shard_writer.digest_of(info, str(rank % self.shards).encode())
+        return shard_writer.digest_of(info, checksum_of_zeros(info.shards[0].shape) * count)
 
     def offer_of(self, rank):
-        bundles = [
-            orders.Bundle(b.names, False, codec.TensorRecord.of(held(b.tensor.shape, rank, self.shards)))
+        buckets = [
+            shard_writer.TensorBucket(
+                b.names, False, codec.TensorRecord.of(held(b.tensor.shape, rank, self.shards))
+            )
             if b.tensor.shape
             else b
-            for b in self.bundles
+            for b in self.buckets
         ]
         ref, info = own_record(rank, self.step)
         by_rank = (
-            [orders.RankTensor(rank, ref, len(bundles), codec.TensorRecord.of(info))] if self.in_job else []
+            [shard_writer.RankTensor(rank, ref, len(buckets), codec.TensorRecord.of(info))]
+            if self.in_job
+            else []
         )
-        return orders.Offer(self.role(rank), self.offer.tree, self.offer.pieces, encode(bundles), by_rank)
+        return shard_writer.LocalPlan(
+            self.role(rank), self.local_plan.tree, self.local_plan.pieces, encode(buckets), by_rank
+        )
 
     def act(self):
         """Collect the answers of a round if they are there, and report for the next."""
         began, ranks = time.process_time(), list(range(1, self.size))
-        meeting = self.meeting
-        if not self.round or meeting._has("to", ranks[-1]):
-            given = [answer.payload for answer in meeting._get("to", ranks)] if self.round else []
+        exchange = self.exchange
+        if not self.round or exchange._has("to", ranks[-1]):
+            given = [answer.payload for answer in exchange._get("to", ranks)] if self.round else []
             for way, sizes in (("to", self.to_rank), ("from", self.from_rank)) if self.round else ():
                 for rank in ranks:
-                    sizes[rank] += len(self.store.get(key := meeting._key(way, rank)))
+                    sizes[rank] += len(self.store.get(key := exchange._key(way, rank)))
                     self.store.delete_key(key)
             if self.round:
-                self.store.add(meeting._collected, len(ranks))
-            meeting._round = self.round = self.round + 1
+                self.store.add(exchange._collected, len(ranks))
+            exchange._round = self.round = self.round + 1
             if not given or given[0]:
-                read = [orders._read_order(order) for order in given] or [None] * len(ranks)
-                reports = [encode(self.report(rank, order)) for rank, order in zip(ranks, read, strict=True)]
-                meeting._put("from", ranks, [_Message(report) for report in reports])
+                read = [shard_writer._read_request(request) for request in given] or [None] * len(ranks)
+                reports = [
+                    encode(self.report(rank, request)) for rank, request in zip(ranks, read, strict=True)
+                ]
+                exchange._put("from", ranks, [_RoundMessage(report) for report in reports])
             self.store.num_keys()  # The store has now done all of it.
         self.cpu_s += time.process_time() - began
 
 
 @cache
 def checksum_of_zeros(shape):
-    return orders._checksums(contents_of(None, {"x": whole_tensor(FLOAT, shape)}).source, [("x", 0)])["x", 0]
+    return shard_writer._checksums(contents_of(None, {"x": whole_tensor(FLOAT, shape)}).source, [("x", 0)])[
+        "x", 0
+    ]
 
 
-def save(team, others, folder):
+def save(group, others, folder):
     """Returns the CPU time of rank 0 and the store until it has its share, and after it has written that."""
-    marks, write_shard = [], orders.write_shard
+    marks, write_shard = [], shard_writer.write_shard
 
     def mark(result=None):
         marks.append(time.process_time() - others.cpu_s)
         return result
 
-    team.check, contents = others.act, others.first_rank()
-    meeting = team.meet(f"save {folder}")
-    others.meeting = Team(others.store, 1, team.ranks).meet(f"save {folder}")
+    group.check, contents = others.act, others.first_rank()
+    exchange = group.new_exchange(f"save {folder}")
+    others.exchange = SaveGroup(others.store, 1, group.ranks).new_exchange(f"save {folder}")
     mark()
-    with mock.patch.object(orders, "write_shard", lambda *args: mark(write_shard(*args))):
-        commit(contents, Destination.at(locate(folder), Options()), meeting, stage=mark, role=others.role(0))
+    with mock.patch.object(shard_writer, "write_shard", lambda *args: mark(write_shard(*args))):
+        commit(contents, Destination.at(locate(folder), Options()), exchange, stage=mark, role=others.role(0))
     mark()
     return marks[1] - marks[0], marks[3] - marks[2]
 
@@ -210,12 +224,12 @@ def measure(size, layout, rounds=5):
         *address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
     client = dist.TCPStore(*address)
-    team, times = Team(server, 0, range(size)), []
+    group, times = SaveGroup(server, 0, range(size)), []
     with tempfile.TemporaryDirectory() as parent:
         for step in range(1, 2 + rounds):
             folder = Path(parent, f"step-{step}")
             others = Others(client, size, layout, step, folder)
-            times.append(save(team, others, folder))
+            times.append(save(group, others, folder))
         return SimpleNamespace(
             first_s=times[0][0],
             later_s=float(np.median([plan_s for plan_s, _ in times[1:]])),

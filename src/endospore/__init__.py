@@ -9,15 +9,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from endospore.api.checkpoint_series import Checkpoints, Resumed
     from endospore.api.converting import Conversion, convert
     from endospore.api.loading import load, load_into
     from endospore.api.reader import Checkpoint, StoredTensor, open
     from endospore.api.saving import save, save_async
-    from endospore.api.series import Checkpoints, Resumed
     from endospore.api.verifying import verify
+    from endospore.checkpoint.load_report import LoadReport
     from endospore.checkpoint.objects import ForeignObject
     from endospore.checkpoint.pending import PendingSave
-    from endospore.checkpoint.report import LoadReport
     from endospore.checkpoint.retention import Saved
     from endospore.checkpoint.verify import Verification
     from endospore.errors import (
@@ -82,16 +82,16 @@ __all__ = [
 
 _HOMES = {
     "Checkpoint": "api.reader",
-    "Checkpoints": "api.series",
+    "Checkpoints": "api.checkpoint_series",
     "Conversion": "api.converting",
     "Fault": "recovery.protocol.policy",
     "Job": "recovery.job",
     "ForeignObject": "checkpoint.objects",
-    "LoadReport": "checkpoint.report",
+    "LoadReport": "checkpoint.load_report",
     "PendingSave": "checkpoint.pending",
     "Policy": "recovery.protocol.policy",
     "RecoveryConfig": "recovery.config",
-    "Resumed": "api.series",
+    "Resumed": "api.checkpoint_series",
     "Saved": "checkpoint.retention",
     "Step": "recovery.step",
     "StoredTensor": "api.reader",

@@ -19,7 +19,7 @@ import pytest
 from torch.distributed import FileStore
 
 import endospore as es
-from endospore.checkpoint.team import Team, install_team
+from endospore.checkpoint.save_group import SaveGroup, install_save_group
 from endospore.storage import syscalls
 from tests.checkpoint.helpers import Child, assert_same, files_under, numbered, python, wait_for
 
@@ -118,7 +118,7 @@ def test_a_kill_at_each_operation_of_one_rank_leaves_the_old_or_the_new_of_all(t
             if (tmp_path / f"ended-{number}").exists():
                 raise es.RecoveryError("the other rank has gone")
 
-        install_team(Team(FileStore(str(tmp_path / f"store-{number}")), rank, [0, 1], check=check))
+        install_save_group(SaveGroup(FileStore(str(tmp_path / f"store-{number}")), rank, [0, 1], check=check))
         with contextlib.suppress(es.RecoveryError):
             es.save(state(2, [rank]), tmp_path / "x")
 

@@ -109,7 +109,7 @@ def test_passing_failures_are_retried(s3):
 
 
 def test_an_outage_is_outlasted_and_so_is_a_limit_on_the_rate(s3, monkeypatch):
-    monkeypatch.setattr("endospore.storage.objects._FIRST_PAUSE", timedelta(microseconds=1))
+    monkeypatch.setattr("endospore.storage.object_store._FIRST_PAUSE", timedelta(microseconds=1))
     s3.refusal = lambda number: (503, 429)[number % 2] if number <= 12 else None
     es.save(numbered(1), f"{s3.url}/x.safetensors")
     assert_same(es.load(f"{s3.url}/x.safetensors"), numbered(1))
@@ -125,8 +125,8 @@ def test_a_failed_upload_leaves_neither_an_object_nor_parts(s3):
 
 @pytest.mark.parametrize("format", ["safetensors", "mindspore", "torch", "dcp"])
 def test_parts_grow_with_the_file_to_stay_within_their_count(s3, format, monkeypatch):
-    monkeypatch.setattr("endospore.storage.objects._PART_BYTES", 1024)
-    monkeypatch.setattr("endospore.storage.objects._PARTS", 2)
+    monkeypatch.setattr("endospore.storage.object_store._PART_BYTES", 1024)
+    monkeypatch.setattr("endospore.storage.object_store._PARTS", 2)
     s3.refusal = lambda number: 403 if "partNumber" in s3.seen[number - 1][1] else None
     sizes, open_writer = [], obstore.open_writer
     monkeypatch.setattr(

@@ -11,12 +11,12 @@ import torch.distributed as dist
 
 import endospore as es
 from endospore.checkpoint import commit as commits
-from endospore.checkpoint.capture import capture
 from endospore.checkpoint.commit import Destination, commit, commit_for_ranks
-from endospore.checkpoint.merge import Role
+from endospore.checkpoint.merge import WriterRole
 from endospore.checkpoint.opening import open_checkpoint
-from endospore.checkpoint.team import Team
-from endospore.checkpoint.writer import ShardWriter
+from endospore.checkpoint.save_group import SaveGroup
+from endospore.checkpoint.shard_writer import ShardWriter
+from endospore.checkpoint.state_capture import capture
 from endospore.formats.native import folder as folders
 from endospore.formats.options import Options
 from endospore.formats.seal import seal
@@ -25,9 +25,9 @@ from endospore.storage.locate import locate
 from endospore.tensors.dtypes import DTYPES
 from endospore.tensors.memory import MemorySource
 from endospore.tensors.region import Region
-from endospore.tensors.source import Contents, TensorRef, plan_reads
+from endospore.tensors.tensor_source import Contents, TensorRef, plan_reads
 from tests.checkpoint.helpers import assert_same, flip, shards
-from tests.checkpoint.test_team import on_ranks
+from tests.checkpoint.test_save_group import on_ranks
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-2" / "folder"
 
@@ -59,16 +59,16 @@ def save_all(folder, states):
 
     def counted(rank):
         writer = ShardWriter(
-            states[rank], set(), Role((rank,), len(states)), rank=rank, folder=locate(folder)
+            states[rank], set(), WriterRole((rank,), len(states)), rank=rank, folder=locate(folder)
         )
 
-        def obey(order):
-            report = writer.obey(order)
-            given[rank] += len(order)
+        def handle(request):
+            report = writer.handle(request)
+            given[rank] += len(request)
             sent[rank] += len(report)
             return report
 
-        return obey
+        return handle
 
     commit_for_ranks(
         {rank: counted(rank) for rank in range(len(states))}, Destination.at(locate(folder), Options())
@@ -144,10 +144,10 @@ def test_every_rank_gets_back_what_it_held_in_any_placement(tmp_path, seed):
                     assert np.array_equal(out, state.source.view(name, index))
 
 
-def test_a_plan_is_kept_until_any_ranks_structure_or_the_team_changes(tmp_path, monkeypatch):
-    made, planner = [], commits.Planner
-    monkeypatch.setattr(commits, "Planner", lambda *args: made.append(args) or planner(*args))
-    teams = [Team(store, rank, range(3)) for store in [dist.HashStore()] for rank in range(3)]
+def test_a_plan_is_kept_until_any_ranks_structure_or_the_group_changes(tmp_path, monkeypatch):
+    made, planner = [], commits.SavePlanner
+    monkeypatch.setattr(commits, "SavePlanner", lambda *args: made.append(args) or planner(*args))
+    groups = [SaveGroup(store, rank, range(3)) for store in [dist.HashStore()] for rank in range(3)]
     model = deep_model(4)
 
     def replans(step, *, own=None, cuts=rows, volatile=(), tie=False):
@@ -159,8 +159,11 @@ def test_a_plan_is_kept_until_any_ranks_structure_or_the_team_changes(tmp_path, 
         made.clear()
 
         def save(rank):
-            destination, meeting = Destination.at(locate(tmp_path), Options()), teams[rank].meet("save")
-            commit(states[rank], destination, meeting, volatile=set(volatile if rank == 2 else ()))
+            destination, exchange = (
+                Destination.at(locate(tmp_path), Options()),
+                groups[rank].new_exchange("save"),
+            )
+            commit(states[rank], destination, exchange, volatile=set(volatile if rank == 2 else ()))
 
         assert on_ranks(range(3), save) == [None] * 3
         for rank in (0, 2):
@@ -183,24 +186,24 @@ def test_a_plan_is_kept_until_any_ranks_structure_or_the_team_changes(tmp_path, 
         {"tie": True},
     ):
         assert replans(5, **change) and not replans(6, **change) and replans(7)
-    teams = [Team(store, rank, range(3)) for store in [dist.HashStore()] for rank in range(3)]
+    groups = [SaveGroup(store, rank, range(3)) for store in [dist.HashStore()] for rank in range(3)]
     assert replans(8)
 
 
 @pytest.mark.parametrize("name", ["folder", "file.safetensors"])
 def test_a_plan_is_kept_while_the_ranks_own_tensors_change_their_lengths(tmp_path, monkeypatch, name):
     """The last two writers both hold rank 3's, and a key with dots spells the name of rank 1's."""
-    made, planner = [], commits.Planner
-    monkeypatch.setattr(commits, "Planner", lambda *args: made.append(args) or planner(*args))
-    teams = [Team(store, rank, range(3)) for store in [dist.HashStore()] for rank in range(3)]
+    made, planner = [], commits.SavePlanner
+    monkeypatch.setattr(commits, "SavePlanner", lambda *args: made.append(args) or planner(*args))
+    groups = [SaveGroup(store, rank, range(3)) for store in [dist.HashStore()] for rank in range(3)]
 
     def state(step, ranks):
         return {"job": {"ranks": {r: np.arange(step + r) for r in ranks}}, "job.ranks.1": np.ones(2)}
 
     def save(step, rank):
-        role = Role(ranks := [(0,), (1, 3), (2, 3)][rank], 4, by_rank=("job", "ranks"))
+        role = WriterRole(ranks := [(0,), (1, 3), (2, 3)][rank], 4, by_rank=("job", "ranks"))
         destination = Destination.at(locate(tmp_path / name), Options())
-        commit(capture(state(step, ranks)), destination, teams[rank].meet("save"), role=role)
+        commit(capture(state(step, ranks)), destination, groups[rank].new_exchange("save"), role=role)
 
     for step in (1, 5):
         assert on_ranks(range(3), partial(save, step)) == [None] * 3

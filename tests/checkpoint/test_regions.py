@@ -13,7 +13,7 @@ from endospore.tensors.assembly import Assembly, Part
 from endospore.tensors.dtypes import DTYPES
 from endospore.tensors.memory import MemorySource
 from endospore.tensors.region import Region, cover, regions_of_span
-from endospore.tensors.source import TensorInfo, plan_reads, whole_tensor
+from endospore.tensors.tensor_source import TensorInfo, plan_reads, whole_tensor
 
 quick = settings(max_examples=80, deadline=None, derandomize=True, database=None)
 shapes = st.lists(st.integers(0, 6), max_size=4).map(tuple)

@@ -19,7 +19,7 @@ from endospore.formats.native.codec import decode_tree, describe, encode_tree, r
 from endospore.pytorch.state.capture import capture
 from endospore.pytorch.state.restore import restore
 from endospore.tensors.memory import lay_out, snapshot, snapshot_bytes
-from endospore.tensors.source import Contents
+from endospore.tensors.tensor_source import Contents
 from tests.checkpoint.helpers import Child, assert_same, make_model, python, train
 
 DTYPES = sorted(

@@ -13,7 +13,7 @@ import endospore as es
 from endospore.checkpoint import pending
 from endospore.storage.locate import locate
 from endospore.storage.staging import staged
-from endospore.tensors import source
+from endospore.tensors import tensor_source
 from endospore.tensors.dtypes import DTYPES
 from tests.checkpoint.helpers import Child, assert_same, files_under, numbered, python
 
@@ -147,9 +147,9 @@ def test_a_child_forked_while_a_thread_plans_a_save_can_plan_one(monkeypatch):
     entered, leave = threading.Event(), threading.Event()
 
     def place():
-        return source.TensorInfo(DTYPES["int8"], (), ()).local
+        return tensor_source.TensorInfo(DTYPES["int8"], (), ()).local
 
-    monkeypatch.setattr(source, "pack_grid", lambda *_: entered.set() or leave.wait(30))
+    monkeypatch.setattr(tensor_source, "pack_grid", lambda *_: entered.set() or leave.wait(30))
     (thread := threading.Thread(target=place)).start()
     entered.wait(30)
     monkeypatch.undo()

@@ -18,7 +18,7 @@ from endospore.formats.native.codec import describe, read_description
 from endospore.pytorch.state.capture import capture
 from endospore.pytorch.state.restore import restore
 from endospore.tensors.memory import lay_out, snapshot, snapshot_bytes
-from endospore.tensors.source import Contents
+from endospore.tensors.tensor_source import Contents
 from tests.checkpoint.helpers import Config, Mode, assert_same, composite_tensors, make_model, train
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")

@@ -13,17 +13,17 @@ from safetensors.numpy import load_file
 import endospore as es
 from endospore.api import live
 from endospore.checkpoint.commit import Destination, commit_for_ranks
-from endospore.checkpoint.merge import Role
-from endospore.checkpoint.team import Team
-from endospore.checkpoint.writer import ShardWriter
+from endospore.checkpoint.merge import WriterRole
+from endospore.checkpoint.save_group import SaveGroup
+from endospore.checkpoint.shard_writer import ShardWriter
 from endospore.formats.options import Options
 from endospore.storage.locate import locate
 from endospore.tensors.dtypes import DTYPES
 from endospore.tensors.memory import MemorySource
 from endospore.tensors.region import Region
-from endospore.tensors.source import Contents, TensorInfo
+from endospore.tensors.tensor_source import Contents, TensorInfo
 from tests.checkpoint.helpers import assert_same, flip, shards
-from tests.checkpoint.test_team import on_ranks
+from tests.checkpoint.test_save_group import on_ranks
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1-variants"
 
@@ -32,13 +32,13 @@ FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1-variants"
 def group(monkeypatch):
     """Runs a function of the rank in a group of threads, and gives what each returned or raised."""
     thread = threading.local()
-    monkeypatch.setattr(live, "installed_team", lambda: getattr(thread, "team", None))
+    monkeypatch.setattr(live, "installed_save_group", lambda: getattr(thread, "group", None))
 
     def run(size, work):
         store = dist.HashStore()
 
         def as_rank(rank):
-            thread.team = Team(store, rank, range(size))
+            thread.group = SaveGroup(store, rank, range(size))
             return work(rank)
 
         return on_ranks(range(size), as_rank)
@@ -108,8 +108,8 @@ def test_one_process_writes_for_ranks_whose_replicas_of_a_shard_differ(group, tm
     def half(start, value, *ranks):
         info = TensorInfo(DTYPES["int64"], (4,), (Region.at((start,), (2,)),))
         source = MemorySource({"x": info}, {"x": np.full(2, value)})
-        role = Role(ranks, 4, str(ranks))
-        return ShardWriter(Contents.flat(source), set(), role, rank=ranks[0], folder=locate(tmp_path)).obey
+        role = WriterRole(ranks, 4, str(ranks))
+        return ShardWriter(Contents.flat(source), set(), role, rank=ranks[0], folder=locate(tmp_path)).handle
 
     writers = {3: half(2, 7, 3), 0: half(0, 1, 0, 2), 1: half(2, 2, 1)}
     commit_for_ranks(writers, Destination(location=locate(tmp_path), options=Options()))

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import endospore as es
 from endospore.formats import readers
-from endospore.formats.mindspore.layout import TensorLayout
 from endospore.formats.mindspore.strategy import Strategy, read_strategy
 from endospore.formats.mindspore.strategy import write_strategy as write_strategy_file
+from endospore.formats.mindspore.tensor_layout import TensorLayout
 from endospore.storage.locate import locate
 from tests.formats.helpers import (
     KEY,

@@ -23,7 +23,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import endospore as es
-from endospore.formats.mindspore.cipher import Sealer
+from endospore.formats.mindspore.encryption import BlockEncryptor
 from tests.checkpoint.helpers import Config, Mode, composite_tensors, make_model
 from tests.formats.helpers import CIPHERS, FILES, FIXTURES, KEY, SETS, SHARDED, key_of, varint, weights
 
@@ -90,7 +90,7 @@ def spoil(file, rng):
             for name, data in entries.items():
                 archive.writestr(name, mutated(data, rng) if name == chosen else data)
     elif file.name == "sealed.ckpt":
-        sealer, data = Sealer(rng.choice(CIPHERS), KEY), mutated(file.read_bytes(), rng)
+        sealer, data = BlockEncryptor(rng.choice(CIPHERS), KEY), mutated(file.read_bytes(), rng)
         step = rng.choice([7, 16, 1000])
         file.write_bytes(
             b"".join(sealer.seal([memoryview(data[at : at + step])]) for at in range(0, len(data), step))

@@ -12,8 +12,8 @@ from torch.distributed.tensor import DTensor
 
 import endospore as es
 from endospore import compat
-from endospore.formats.mindspore.layout import TensorLayout
 from endospore.formats.mindspore.strategy import axes_of
+from endospore.formats.mindspore.tensor_layout import TensorLayout
 from endospore.parallel import (
     Layout,
     ParallelConfig,

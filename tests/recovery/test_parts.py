@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import endospore as es
-from endospore.checkpoint import team
+from endospore.checkpoint import save_group
 from endospore.checkpoint.selection import Selection
 from endospore.events import EventLog, EventReader
 from endospore.pytorch.state.capture import capture
@@ -186,7 +186,9 @@ def test_a_launchers_last_breath_stores_the_tensors_that_differ_for_each_rank(me
     for rank in range(2):
         saved = job_state.read(state[job_state.JOB_KEY], rank, 2, "")
         monkeypatch.setattr(
-            team, "_installed", (os.getpid(), team.Team(torch.distributed.HashStore(), rank, [0, 1]))
+            save_group,
+            "_installed",
+            (os.getpid(), save_group.SaveGroup(torch.distributed.HashStore(), rank, [0, 1])),
         )
         assert es.load(tmp_path / "step-4")["model"]["a"].unique().tolist() == [4 + rank / 2]
         assert saved.record.entries == {"rank": b"%d" % rank}

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import endospore as es
-from endospore.checkpoint import writer
+from endospore.checkpoint import shard_writer
 from endospore.launcher.remote_writers import save_on_nodes, serve_writer
 from endospore.recovery.hostmem.mirror import copy_differences
 from endospore.recovery.hostmem.placement import NodeSlot, Placement
@@ -96,7 +96,7 @@ def test_a_buddy_writes_what_its_node_has_damaged_and_nothing_is_saved_without_e
 
 @pytest.mark.parametrize("harm", ["overwritten", "No space left"])
 def test_a_node_that_fails_to_write_is_named_and_nothing_is_committed(nodes, tmp_path, monkeypatch, harm):
-    job, write = nodes(sharded=True), writer.write_shard
+    job, write = nodes(sharded=True), shard_writer.write_shard
 
     def failing(source, file, key):
         if file.name.startswith("shard-00003"):
@@ -105,7 +105,7 @@ def test_a_node_that_fails_to_write_is_named_and_nothing_is_committed(nodes, tmp
             job.slots[3].clear(FIRST_FREE_SLOT)
         return write(source, file, key)
 
-    monkeypatch.setattr(writer, "write_shard", failing)
+    monkeypatch.setattr(shard_writer, "write_shard", failing)
     with pytest.raises(es.RecoveryError, match=f"127.0.0.1 could not save rank 3: .*{harm}"):
         job.save(tmp_path)
     assert not es.Checkpoints(tmp_path).steps() and not list(tmp_path.rglob("shard-*"))
@@ -113,6 +113,6 @@ def test_a_node_that_fails_to_write_is_named_and_nothing_is_committed(nodes, tmp
 
 @pytest.mark.thorough
 def test_a_write_may_take_longer_than_a_node_may_be_silent(nodes, tmp_path, monkeypatch):
-    write = writer.write_shard
-    monkeypatch.setattr(writer, "write_shard", lambda *args: time.sleep(4) or write(*args))
+    write = shard_writer.write_shard
+    monkeypatch.setattr(shard_writer, "write_shard", lambda *args: time.sleep(4) or write(*args))
     assert nodes(sharded=True, silence_s=3).save(tmp_path) == 5

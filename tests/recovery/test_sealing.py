@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import endospore as es
-from endospore.checkpoint.writer import write_shard
+from endospore.checkpoint.shard_writer import write_shard
 from endospore.pytorch.state.capture import capture
 from endospore.recovery.hostmem.mirror import MirroredSlots
 from endospore.recovery.hostmem.placement import NodeSlot, Placement, SharedPlacement

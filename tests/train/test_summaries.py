@@ -20,8 +20,8 @@ from torch import nn
 import endospore as es
 from endospore import train
 from endospore.cli import main
-from endospore.formats.mindspore.wire import delimited, numbers
-from endospore.formats.records import framed
+from endospore.formats.mindspore.protobuf import delimited, numbers
+from endospore.formats.tfrecord import framed
 from endospore.train import SummaryCollector, SummaryLandscape, SummaryRecord
 from endospore.train.summary import events
 from tests.train.helpers import assert_same, loader, network, trainer_of

@@ -14,9 +14,9 @@ from endospore.api.saving import write_contents
 from endospore.checkpoint.presets import preset
 from endospore.checkpoint.selection import Rename, Select, Selection
 from endospore.errors import CheckpointError, CheckpointNotFoundError, EndosporeError, UsageError
-from endospore.formats import registry
+from endospore.formats import catalog
 from endospore.formats.huggingface.companions import CONFIGS, Companions, companions
-from endospore.formats.huggingface.layout import INDEX, SHARD, entrance, weights_name
+from endospore.formats.huggingface.file_names import INDEX, SHARD, entry_file, weights_name
 from endospore.formats.mindspore import dialect
 from endospore.formats.options import Options
 from endospore.storage.local import LocalLocation
@@ -25,8 +25,8 @@ from endospore.storage.location import Location, PathLike
 from endospore.tensors import tree
 from endospore.tensors.cast import Cast, float_dtype
 from endospore.tensors.dtypes import DType
-from endospore.tensors.meter import Meter, Progress
-from endospore.tensors.source import Contents
+from endospore.tensors.meter import Progress, ProgressMeter
+from endospore.tensors.tensor_source import Contents
 from endospore.tensors.threads import for_each
 
 
@@ -86,7 +86,7 @@ def convert(
         raise UsageError("a cipher needs a target key to encrypt with. The source's own cipher is detected.")
     if progress is not None and not callable(progress):
         raise UsageError(f"progress must be a function of the bytes done and due, not {progress!r}")
-    job = _Job(
+    job = _Converter(
         reading=Options(key=key, strategy=strategy, verify=verify),
         writing=Options(
             format=format,
@@ -104,13 +104,13 @@ def convert(
         renames=rename if isinstance(rename, list) else [] if rename is None else [rename],
         dtype=None if dtype is None else float_dtype(dtype),
         config=None if config is None else locate(config),
-        meter=Meter(progress) if progress else None,
+        meter=ProgressMeter(progress) if progress else None,
     )
     origin, destination = locate(source), locate(target)
-    look = registry.probe(origin)
-    if files is not None or (not registry.recognise(look) and registry.checkpoint_files(look)):
+    look = catalog.probe(origin)
+    if files is not None or (not catalog.recognise(look) and catalog.checkpoint_files(look)):
         return _convert_folder(job, look, destination, files)
-    protect([origin, *map(locate, filter(None, [strategy]))], destination)
+    refuse_overwriting([origin, *map(locate, filter(None, [strategy]))], destination)
     if target_strategy is not None and _real(locate(target_strategy)) == _real(destination):
         raise UsageError(f"{destination} is the strategy to write by. Choose another target.")
     return job.run(origin, destination)
@@ -124,7 +124,7 @@ def _real(location: Location) -> str:
     )
 
 
-def protect(inputs: Sequence[Location], target: Location) -> None:
+def refuse_overwriting(inputs: Sequence[Location], target: Location) -> None:
     """Refuse a target that is an input, holds one, or is a file inside one."""
     out, kind = _real(target).rstrip("/"), target.kind()
     for location in inputs:
@@ -142,22 +142,22 @@ def protect(inputs: Sequence[Location], target: Location) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Job:
+class _Converter:
     reading: Options
     writing: Options
     select: Select | None
     renames: list[Rename]
     dtype: DType | None
     config: Location | None
-    meter: Meter | None
+    meter: ProgressMeter | None
 
     def run(self, source: Location, target: Location) -> Conversion:
         model = self._companions(source, target)
         options = replace(self.writing, companions=model.files, weights_names=model.weights)
-        chosen = registry.for_writing(target, options)
+        chosen = catalog.for_writing(target, options)
         options = replace(options, every_name=not options.deduplicate and options.key is None)
-        if chosen is registry.FOLDER:
-            registry.require_no_other(chosen, target, options)
+        if chosen is catalog.FOLDER:
+            catalog.require_no_other(chosen, target, options)
         with open_selected(source, self.reading, Selection(self.select)) as opened:
             warn_of_foreign(contents := opened, source)
             for rename in self.renames:
@@ -184,12 +184,12 @@ class _Job:
             if set(CONFIGS).isdisjoint(folder.list()):
                 raise CheckpointNotFoundError("there is no config.json in this folder", path=folder)
             return companions(folder, dtype=dtype)
-        if registry.for_writing(target, self.writing) is not registry.HUGGINGFACE:
+        if catalog.for_writing(target, self.writing) is not catalog.HUGGINGFACE:
             return Companions()
         if source.kind() == "file":
             is_models = bool(weights_name(source.name) or INDEX.fullmatch(source.name))
             return companions(source.parent, chosen=source.name, dtype=dtype) if is_models else Companions()
-        is_models = bool(entrance(names := source.list())) or not set(CONFIGS).isdisjoint(names)
+        is_models = bool(entry_file(names := source.list())) or not set(CONFIGS).isdisjoint(names)
         return companions(source, dtype=dtype) if is_models else Companions()
 
 
@@ -212,11 +212,11 @@ def renamed(contents: Contents, rename: Rename) -> Contents:
 
 
 def _convert_folder(
-    job: _Job, look: registry.Probe, folder: Location, files: str | Callable[[str], object] | None
+    job: _Converter, look: catalog.PathProbe, folder: Location, files: str | Callable[[str], object] | None
 ) -> Conversion:
     """Convert every file that can be, and then report those that could not."""
     wanted = (lambda name: fnmatchcase(name, files)) if isinstance(files, str) else files or bool
-    sources = [file for file in registry.checkpoint_files(look) if wanted(file.name)]
+    sources = [file for file in catalog.checkpoint_files(look) if wanted(file.name)]
     if not sources:
         raise CheckpointNotFoundError(
             "there are no checkpoint files here with such names", path=look.location
@@ -225,8 +225,8 @@ def _convert_folder(
         raise UsageError(
             f"{look.location} is a folder of separate files. Name the format to convert each to."
         )
-    chosen = registry.named(job.writing.format)
-    if chosen is registry.HUGGINGFACE and (
+    chosen = catalog.named(job.writing.format)
+    if chosen is catalog.HUGGINGFACE and (
         shard := next((f for f in sources if SHARD.fullmatch(f.name)), None)
     ):
         raise UsageError(f"{shard} is only a part of a model. Name that model's index, which ends in .json.")
@@ -237,9 +237,9 @@ def _convert_folder(
         name = file.name.rpartition(".")[0] + suffix
         if pairs.setdefault(name, file) is not file:
             raise UsageError(f"{pairs[name].name!r} and {file.name!r} would both become {name!r}")
-        registry.for_writing(folder / name, job.writing)
+        catalog.for_writing(folder / name, job.writing)
         if (folder / name).kind():
-            protect(sources, folder / name)
+            refuse_overwriting(sources, folder / name)
     done: dict[str, Conversion] = {}
     failures: dict[str, EndosporeError] = {}
 

@@ -6,17 +6,17 @@ import sys
 from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
-from endospore.checkpoint import capture as plain
+from endospore.checkpoint import state_capture as plain
 from endospore.checkpoint.materialize import NumpyValues
-from endospore.checkpoint.restore import Restore
+from endospore.checkpoint.save_group import SaveGroup, installed_save_group
 from endospore.checkpoint.selection import Selection
-from endospore.checkpoint.team import Team, installed_team
+from endospore.checkpoint.state_restore import Restore
 from endospore.errors import UsageError
 from endospore.formats.options import Options
 from endospore.tensors.dtypes import Array, DType
 from endospore.tensors.lazy import cached_property
-from endospore.tensors.source import Contents
-from endospore.tensors.tree import Record, Symbol, is_composite_tensor
+from endospore.tensors.tensor_source import Contents
+from endospore.tensors.tree import ObjectNode, Symbol, is_composite_tensor
 
 Arrays: TypeAlias = Literal["torch", "numpy"] | None
 
@@ -37,23 +37,23 @@ def restorer(contents: Contents, selection: Selection, *, strict: bool) -> Resto
     return TorchRestore(contents, selection, strict=strict)
 
 
-def current_team(*, local: bool = False) -> Team:
-    """The ranks that a collective call involves: the installed team, or else the default process group."""
+def current_save_group(*, local: bool = False) -> SaveGroup:
+    """The ranks that a collective call involves: the installed group, or else the default process group."""
     if local:
-        return Team.alone()
-    if team := installed_team():
-        return team
+        return SaveGroup.alone()
+    if group := installed_save_group():
+        return group
     if "torch" not in sys.modules:
-        return Team.alone()
-    from endospore.pytorch.comm.team import default_team
+        return SaveGroup.alone()
+    from endospore.pytorch.comm.default_save_group import default_save_group
 
-    return default_team()
+    return default_save_group()
 
 
-def as_this_rank(options: Options, team: Team | None = None) -> Options:
-    """Options that read this rank's own tensors. Its team is the current one, unless another is given."""
-    team = team if team and team.size > 1 else current_team()
-    return replace(options, reader=(team.ranks.index(team.rank), team.size))
+def as_this_rank(options: Options, group: SaveGroup | None = None) -> Options:
+    """Options that read this rank's own tensors. Its group is the current one, unless another is given."""
+    group = group if group and group.size > 1 else current_save_group()
+    return replace(options, reader=(group.ranks.index(group.rank), group.size))
 
 
 def values(arrays: Arrays) -> NumpyValues:
@@ -77,7 +77,7 @@ class _LazyTorchValues(NumpyValues):
         is_torchs = symbol.kind in ("dtype", "device", "constant")
         return self._torch.symbol(symbol) if is_torchs else super().symbol(symbol)
 
-    def record(self, record: Record) -> Any:
+    def record(self, record: ObjectNode) -> Any:
         return self._torch.record(record) if is_composite_tensor(record) else super().record(record)
 
     @cached_property

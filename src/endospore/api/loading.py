@@ -11,22 +11,22 @@ import msgspec
 from endospore.api import live
 from endospore.api.live import Arrays
 from endospore.checkpoint import pending
+from endospore.checkpoint.load_report import LoadReport
 from endospore.checkpoint.materialize import materialize
 from endospore.checkpoint.opening import open_checkpoint
-from endospore.checkpoint.report import LoadReport
-from endospore.checkpoint.restore import Restore
+from endospore.checkpoint.save_group import TIMEOUT_S, Exchange
 from endospore.checkpoint.selection import Rename, Select, Selection
-from endospore.checkpoint.team import TIMEOUT_S, Meeting
+from endospore.checkpoint.state_restore import Restore
 from endospore.formats.options import Options
 from endospore.storage.locate import locate
 from endospore.storage.location import Location, PathLike
-from endospore.tensors.source import Contents
+from endospore.tensors.tensor_source import Contents
 from endospore.tensors.tree import foreign_objects
 
 
 def open_selected(location: Location, options: Options, selection: Selection | None = None) -> Contents:
     """`open_checkpoint`, once this process's background save has ended."""
-    pending.settle(about=str(location))
+    pending.wait_for_save(about=str(location))
     return open_checkpoint(location, options, selection)
 
 
@@ -96,12 +96,20 @@ def load_into(
     """
     location = locate(path)
     options = Options(key=key, cipher=cipher, verify=verify, format=format, strategy=strategy)
-    meeting = live.current_team(local=not collective).meet(f"load {location}", timeout_s=timeout_s)
-    return fill(state, location, options, Selection(select, rename), meeting, strict=strict)
+    exchange = live.current_save_group(local=not collective).new_exchange(
+        f"load {location}", timeout_s=timeout_s
+    )
+    return fill(state, location, options, Selection(select, rename), exchange, strict=strict)
 
 
 def fill(
-    state: Any, location: Location, options: Options, selection: Selection, meeting: Meeting, *, strict: bool
+    state: Any,
+    location: Location,
+    options: Options,
+    selection: Selection,
+    exchange: Exchange,
+    *,
+    strict: bool,
 ) -> LoadReport:
     """Load into a state in three rounds: plan, compare, read. No rank reads unless the plans all hold."""
     restore: Restore
@@ -109,12 +117,12 @@ def fill(
 
     def plan() -> bytes:
         nonlocal restore
-        contents = opened.enter_context(open_selected(location, live.as_this_rank(options, meeting.team)))
+        contents = opened.enter_context(open_selected(location, live.as_this_rank(options, exchange.group)))
         restore = live.restorer(contents, selection, strict=strict)
         restore.path = str(location)
         restore.plan(state)
-        if meeting.team.size == 1 and restore.unexpected and live.current_team().size > 1:
-            restore.excuse(contents.partial)  # such as another pipeline stage's layers
+        if exchange.group.size == 1 and restore.unexpected and live.current_save_group().size > 1:
+            restore.ignore_unexpected(contents.partial)  # such as another pipeline stage's layers
         return msgspec.json.encode(restore.unexpected)
 
     def claimed_by_none(reports: list[bytes]) -> bytes:
@@ -131,7 +139,7 @@ def fill(
         return b""
 
     with contextlib.ExitStack() as opened:
-        unclaimed = set(msgspec.json.decode(meeting.round(plan, claimed_by_none)))
-        meeting.round(check, lambda _: b"")
-        meeting.round(apply, lambda _: b"")
+        unclaimed = set(msgspec.json.decode(exchange.round(plan, claimed_by_none)))
+        exchange.round(check, lambda _: b"")
+        exchange.round(apply, lambda _: b"")
     return report

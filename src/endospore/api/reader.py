@@ -19,7 +19,7 @@ from endospore.storage.locate import locate
 from endospore.storage.location import PathLike
 from endospore.tensors import tree
 from endospore.tensors.region import Region, Shape
-from endospore.tensors.source import Contents, TensorRef, plan_reads, require_cover
+from endospore.tensors.tensor_source import Contents, TensorRef, plan_reads, require_cover
 
 
 def open(

@@ -7,17 +7,17 @@ from typing import Any
 
 from endospore.api import live
 from endospore.checkpoint import pending
-from endospore.checkpoint.capture import LiveSource
 from endospore.checkpoint.commit import Destination, commit
 from endospore.checkpoint.pending import PendingSave
+from endospore.checkpoint.save_group import TIMEOUT_S, Exchange, SaveGroup
 from endospore.checkpoint.selection import Rename, Select, Selection
-from endospore.checkpoint.team import TIMEOUT_S, Meeting, Team
-from endospore.checkpoint.writer import Stage
+from endospore.checkpoint.shard_writer import Stage
+from endospore.checkpoint.state_capture import LiveSource
 from endospore.formats.options import Options
 from endospore.pytorch.activity import blocking_save
 from endospore.storage.locate import locate
 from endospore.storage.location import Location, PathLike
-from endospore.tensors.source import Contents
+from endospore.tensors.tensor_source import Contents
 
 
 def save(
@@ -43,7 +43,9 @@ def save(
     """
     options = Options(key=key, cipher=cipher, format=format, strategy=strategy)
     destination = replace(Destination.at(locate(path), options), lossless=True)
-    Save(state, destination, live.current_team(local=local), Selection(select, rename), timeout_s).run()
+    PreparedSave(
+        state, destination, live.current_save_group(local=local), Selection(select, rename), timeout_s
+    ).run()
 
 
 def save_async(
@@ -71,35 +73,35 @@ def save_async(
     """
     options = Options(key=key, cipher=cipher, format=format, strategy=strategy)
     destination = replace(Destination.at(locate(path), options), lossless=True)
-    team = live.current_team(local=local)
-    return Save(state, destination, team, Selection(select, rename), timeout_s).start()
+    group = live.current_save_group(local=local)
+    return PreparedSave(state, destination, group, Selection(select, rename), timeout_s).start()
 
 
 def write_contents(contents: Contents, location: Location, options: Options) -> None:
     """Stream any tree and source into the format for a location, from this process alone."""
-    commit(contents, Destination.at(location, options), Team.alone().meet("save"))
+    commit(contents, Destination.at(location, options), SaveGroup.alone().new_exchange("save"))
 
 
-class Save:
-    """A live state, captured, with its place among the team's saves taken."""
+class PreparedSave:
+    """A live state, captured, with its place among the group's saves taken."""
 
     @blocking_save()
     def __init__(
-        self, state: Any, destination: Destination, team: Team, selection: Selection, timeout_s: float
+        self, state: Any, destination: Destination, group: SaveGroup, selection: Selection, timeout_s: float
     ) -> None:
         self._destination = destination
-        self._meeting: Meeting = team.meet(f"save {destination.location}", timeout_s=timeout_s)
+        self._exchange: Exchange = group.new_exchange(f"save {destination.location}", timeout_s=timeout_s)
         try:
-            pending.settle()
+            pending.wait_for_save()
             contents = live.capture(state)
             assert isinstance(contents.source, LiveSource)
             self._live = contents.source
-            if team.size == 1:
+            if group.size == 1:
                 self._contents = selection.of(contents)
             else:  # the plan of a collective save drops and names tensors itself
                 self._contents = replace(contents, tree=selection.apply(contents.tree, allow_empty=True))
         except Exception as error:
-            self._meeting.decline(error)
+            self._exchange.decline(error)
             raise
 
     @blocking_save()
@@ -111,4 +113,4 @@ class Save:
         return pending.start(self._destination.location, self._live, self._commit)
 
     def _commit(self, stage: Stage = lambda source: source) -> None:
-        commit(self._contents, self._destination, self._meeting, volatile=self._live.volatile, stage=stage)
+        commit(self._contents, self._destination, self._exchange, volatile=self._live.volatile, stage=stage)

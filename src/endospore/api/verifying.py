@@ -10,11 +10,11 @@ from endospore.checkpoint.neighbours import Neighbours, check_document, neighbou
 from endospore.checkpoint.selection import Select, Selection
 from endospore.checkpoint.verify import Verification, verify_contents
 from endospore.errors import CheckpointError, CorruptCheckpointError, StorageError, UsageError, WrongKeyError
-from endospore.formats import registry
+from endospore.formats import catalog
 from endospore.formats.options import Options
 from endospore.storage.locate import locate
 from endospore.storage.location import Location, PathLike
-from endospore.tensors.source import TensorSource
+from endospore.tensors.tensor_source import TensorSource
 
 Watch = Callable[[TensorSource], TensorSource]
 
@@ -56,7 +56,7 @@ def verify_location(
             parts, failures = [], [error]
     found = Neighbours()
     if location.kind() == "folder":
-        found = neighbours(location, registry.named(contents.format).files(location), depth)
+        found = neighbours(location, catalog.named(contents.format).files(location), depth)
     if selection is not None:
         found = Neighbours(others=[*found.checkpoints, *found.documents, *found.others])
     unread = list(map(str, found.others))

@@ -19,8 +19,8 @@ from typing import Any
 from endospore.checkpoint import objects
 from endospore.checkpoint.materialize import NumpyValues
 from endospore.tensors import tree
-from endospore.tensors.source import TensorRef
-from endospore.tensors.tree import Record, Symbol
+from endospore.tensors.tensor_source import TensorRef
+from endospore.tensors.tree import ObjectNode, Symbol
 
 #: The formats in which objects become the nearest plain values.
 _LOSSY = ("dcp", "torch")
@@ -34,7 +34,7 @@ class ValueBuilder(ABC):
     format: str
 
     @abstractmethod
-    def new_tensor(self, saved: TensorRef | Record, template: Any, name: str) -> Any:
+    def new_tensor(self, saved: TensorRef | ObjectNode, template: Any, name: str) -> Any:
         """The tensor for a reference, or for a record of a tensor's parts."""
 
     @abstractmethod
@@ -44,7 +44,11 @@ class ValueBuilder(ABC):
     def needs_template(self, saved: Any) -> bool:
         """Whether a template could change what `build` makes. Getting one can have side effects."""
         kind = type(saved)
-        if kind in (TensorRef, Record) or (kind is Symbol and saved.kind == "enum") or self.format in _LOSSY:
+        if (
+            kind in (TensorRef, ObjectNode)
+            or (kind is Symbol and saved.kind == "enum")
+            or self.format in _LOSSY
+        ):
             return True
         if kind in tree.MAPPINGS:
             renumbered = self.format != "memory" and any(
@@ -117,7 +121,7 @@ class ValueBuilder(ABC):
     def _mapping(self, saved: Any, template: Any, name: str) -> Any:
         attributes = objects.attributes(template)
         if (
-            type(saved) is Record
+            type(saved) is ObjectNode
             and saved.kind == "foreign"
             and not _is_called(template, saved.class_name, attributes)
         ):
@@ -130,7 +134,7 @@ class ValueBuilder(ABC):
         }
         if self.format == "dcp":  # which has no way to store an empty dict
             items |= {k: v for k, v in known.items() if k not in items and holds_only_dicts(v)}
-        if type(saved) is Record:
+        if type(saved) is ObjectNode:
             return self._object(saved, items, template, name)
         if attributes is not None and self.format in _LOSSY:
             return self._instance(type(template), items, template, name)
@@ -151,7 +155,7 @@ class ValueBuilder(ABC):
         numbered = all(type(key) is int for key in known)
         return [by_text.get(k, int(k) if numbered and _INTEGER.fullmatch(k) else k) for k in saved]
 
-    def _object(self, saved: Record, items: dict[Any, Any], template: Any, name: str) -> Any:
+    def _object(self, saved: ObjectNode, items: dict[Any, Any], template: Any, name: str) -> Any:
         kind = _class_for(saved.class_name, template)
         if saved.kind == "namespace" and kind is None:
             return objects.namespace(tree.like(saved, items))
@@ -172,7 +176,7 @@ class ValueBuilder(ABC):
             self.cannot_build(name, f"what was saved does not fit a {kind.__name__}: {error!s:.200}")
             return template
 
-    def _foreign(self, saved: Record, template: Any, name: str) -> Any:
+    def _foreign(self, saved: ObjectNode, template: Any, name: str) -> Any:
         """A pickle spells an enum's member as an attribute of its class, or as a call of it."""
         if isinstance(template, Enum) and type(template).__name__ in saved.class_name.split(".")[-2:]:
             arguments = saved.get("args")

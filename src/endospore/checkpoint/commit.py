@@ -15,27 +15,34 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
-from endospore.checkpoint.merge import Merged, Role, merge, require_complete
-from endospore.checkpoint.planning import OwnShard, Planner, SavePlan, Spread, add_rank_tensors
-from endospore.checkpoint.report import listed
-from endospore.checkpoint.team import Meeting, Team
-from endospore.checkpoint.writer import (
-    FIRST_ORDER,
-    Compare,
+from endospore.checkpoint.load_report import listed
+from endospore.checkpoint.merge import Merged, WriterRole, merge, require_complete
+from endospore.checkpoint.save_group import Exchange, SaveGroup
+from endospore.checkpoint.save_plan import (
+    DifferingShard,
+    SavePlan,
+    SavePlanner,
+    ShardAssignment,
+    add_rank_tensors,
+)
+from endospore.checkpoint.shard_writer import (
+    PLAN_REQUEST,
+    CompareReplicas,
     ListChecksums,
-    Obey,
-    Offer,
-    Send,
+    LocalPlan,
+    RequestHandler,
+    SendPieces,
     ShardWriter,
     Stage,
-    Write,
+    WriteShard,
     write_shard,
 )
 from endospore.errors import CheckpointError, StorageError, UsageError, WrongKeyError
+from endospore.formats.catalog import Sink, sink_for
 from endospore.formats.native import codec, variants
 from endospore.formats.native.file import write_file
 from endospore.formats.native.folder import (
-    LaidOut,
+    LayoutParts,
     Shard,
     hold_open,
     mark_unfinished,
@@ -45,37 +52,36 @@ from endospore.formats.native.folder import (
 from endospore.formats.native.manifest import (
     LAYOUTS_VERSION,
     Manifest,
-    Placement,
     ShardFile,
-    Stamp,
+    StepInfo,
+    TensorPlacement,
     shard_name,
     write_manifest,
 )
 from endospore.formats.options import Options
-from endospore.formats.registry import Sink, sink_for
 from endospore.storage.location import Location, Lock
 from endospore.tensors.assembly import Assembly, Part
-from endospore.tensors.source import Contents, TensorSource
+from endospore.tensors.tensor_source import Contents, TensorSource
 
 _LOCK_WAIT_S = 60.0
 _SAVE_TO_A_FOLDER = "Save to a folder, or give state that differs between ranks a key of its own."
 
 _log = logging.getLogger("endospore")
 
-#: Given each writer's report, yields the next order for each. The last are empty.
+#: Given each writer's report, yields the next request for each. The last are empty.
 _Rounds = Generator[list[bytes], list[bytes], None]
 
 
 @dataclass
 class _LastSave:
-    """What a leader keeps for its team's next save. Both parts serve only where the content is the same."""
+    """What a leader keeps for its group's next save. Both parts serve only where the content is the same."""
 
     #: The trees of its pieces, by digest.
     trees: dict[str, Any] = field(default_factory=dict)
-    planner: Planner | None = None
+    planner: SavePlanner | None = None
 
 
-_last_saves: WeakKeyDictionary[Team, _LastSave] = WeakKeyDictionary()
+_last_saves: WeakKeyDictionary[SaveGroup, _LastSave] = WeakKeyDictionary()
 
 
 def _nothing() -> None:
@@ -88,7 +94,7 @@ class Destination:
     options: Options
     #: None for a checkpoint folder, which the ranks write side by side.
     sink: Sink | None = None
-    stamp: Stamp | None = None
+    stamp: StepInfo | None = None
     #: Whether to refuse a format that has no room for the weights that differ between ranks.
     lossless: bool = False
     #: Run by the leader alone: before anything is written, and once the checkpoint is durable.
@@ -104,44 +110,48 @@ class Destination:
 def commit(
     contents: Contents,
     destination: Destination,
-    meeting: Meeting,
+    exchange: Exchange,
     *,
     volatile: Set[str] = frozenset(),
     stage: Stage = lambda source: source,
-    role: Role | None = None,
+    role: WriterRole | None = None,
 ) -> None:
-    """Write a checkpoint. Every rank of the meeting calls this, and all return or all raise.
+    """Write a checkpoint. Every rank of the exchange calls this, and all return or all raise.
 
-    By default, each stands for its own place in the team.
+    By default, each stands for its own place in the group.
     """
-    team = meeting.team
-    with contextlib.closing(_Commit(destination, team, contents.metadata)) as save:
-        if team.size == 1:
+    group = exchange.group
+    with contextlib.closing(_Commit(destination, group, contents.metadata)) as save:
+        if group.size == 1:
             save.alone(contents, stage)
         else:
-            role = role or Role((team.ranks.index(team.rank),), team.size)
-            save.together(contents, meeting, volatile, role, stage)
+            role = role or WriterRole((group.ranks.index(group.rank),), group.size)
+            save.together(contents, exchange, volatile, role, stage)
 
 
-def commit_for_ranks(writers: Mapping[int, Obey], destination: Destination, *, at_once: int = 1) -> None:
+def commit_for_ranks(
+    writers: Mapping[int, RequestHandler], destination: Destination, *, at_once: int = 1
+) -> None:
     """Lead a save to a folder by `ShardWriter`s, here or on other hosts, that are given by their ranks."""
     assert destination.sink is None
     with (
-        contextlib.closing(_Commit(destination, Team.alone(), {})) as save,
+        contextlib.closing(_Commit(destination, SaveGroup.alone(), {})) as save,
         ThreadPoolExecutor(at_once) as pool,
     ):
         rounds, each = save.lead(list(writers)), pool.map if at_once > 1 else map
-        orders = next(rounds)
+        requests = next(rounds)
         while True:
-            orders = rounds.send(list(each(lambda obey, order: obey(order), writers.values(), orders)))
-            if not orders[0]:
+            requests = rounds.send(
+                list(each(lambda handle, request: handle(request), writers.values(), requests))
+            )
+            if not requests[0]:
                 return
 
 
 class _Commit:
-    def __init__(self, destination: Destination, team: Team, metadata: Mapping[str, str]) -> None:
+    def __init__(self, destination: Destination, group: SaveGroup, metadata: Mapping[str, str]) -> None:
         self._to = destination
-        self._team = team
+        self._group = group
         self._metadata = metadata
         self._key = destination.options.key
         # Another format has one writer. Shards that the leader lacks reach it through a folder beside it.
@@ -161,64 +171,66 @@ class _Commit:
             self._to.sink(replace(contents, source=source), self._to.location, self._to.options)
         else:
             self._open_folder()
-            file = write_shard(source, self._folder / shard_name(self._team.rank, self._token), self._key)
+            file = write_shard(source, self._folder / shard_name(self._group.rank, self._token), self._key)
             self._publish(self._manifest(contents.tree, contents.partial, [file]))
         self._to.after()
 
     def together(
-        self, contents: Contents, meeting: Meeting, volatile: Set[str], role: Role, stage: Stage
+        self, contents: Contents, exchange: Exchange, volatile: Set[str], role: WriterRole, stage: Stage
     ) -> None:
-        team = self._team
-        folder = None if self._to.sink and team.leads else self._folder
+        group = self._group
+        folder = None if self._to.sink and group.is_leader else self._folder
         writer = ShardWriter(
-            contents, volatile, role, rank=team.rank, folder=folder, key=self._key, stage=stage
+            contents, volatile, role, rank=group.rank, folder=folder, key=self._key, stage=stage
         )
-        rounds, order = self.lead(team.ranks, writer), FIRST_ORDER
-        if team.leads:
+        rounds, request = self.lead(group.ranks, writer), PLAN_REQUEST
+        if group.is_leader:
             next(rounds)
-        while order := meeting.round(partial(writer.obey, order), rounds.send):
+        while request := exchange.round(partial(writer.handle, request), rounds.send):
             pass
 
     # The rest runs on the leader.
 
     def lead(self, ranks: Sequence[int], own: ShardWriter | None = None) -> _Rounds:
         """`own` is the writer in this process, of the first of `ranks`."""
-        offers: list[Offer] = _decoded((yield [FIRST_ORDER] * len(ranks)), Offer)
+        local_plans: list[LocalPlan] = _decoded((yield [PLAN_REQUEST] * len(ranks)), LocalPlan)
         pieces = dict(own.pieces) if own else {}
-        last = _last_saves.setdefault(self._team, _LastSave())
-        offered = {digest for some in {offer.pieces for offer in offers} for digest in some}
+        last = _last_saves.setdefault(self._group, _LastSave())
+        offered = {digest for some in {local_plan.pieces for local_plan in local_plans} for digest in some}
         last.trees = {digest: tree for digest, tree in last.trees.items() if digest in offered}
         if missing := offered - pieces.keys() - last.trees.keys():
-            wanted = _first_holders(offers, missing)
-            sent = _decoded((yield [msgspec.msgpack.encode(Send(some)) for some in wanted]), list[bytes])
+            wanted = _first_holders(local_plans, missing)
+            sent = _decoded(
+                (yield [msgspec.msgpack.encode(SendPieces(some)) for some in wanted]), list[bytes]
+            )
             for digests, bodies in zip(wanted, sent, strict=True):
                 pieces.update(zip(digests, bodies, strict=True))
 
         # From here on, writers are numbered in the order of the ranks that they stand for.
-        places = sorted(range(len(ranks)), key=lambda place: min(offers[place].role.ranks))
+        places = sorted(range(len(ranks)), key=lambda place: min(local_plans[place].role.ranks))
         numbers = sorted(range(len(ranks)), key=places.__getitem__)
-        offers = [offers[place] for place in places]
-        merged, planner = _planned(offers, pieces, last)
+        local_plans = [local_plans[place] for place in places]
+        merged, planner = _planned(local_plans, pieces, last)
         sums: list[list[bytes]] = []
         if any(planner.to_compare):
-            reports = yield [msgspec.msgpack.encode(Compare(planner.to_compare[n])) for n in numbers]
+            reports = yield [msgspec.msgpack.encode(CompareReplicas(planner.to_compare[n])) for n in numbers]
             if not planner.all_agree(_decoded([reports[place] for place in places], list[bytes])):
                 reports = yield [msgspec.msgpack.encode(ListChecksums())] * len(ranks)
                 sums = _decoded([reports[place] for place in places], list[bytes])
-        plan = add_rank_tensors(offers, merged, planner.plan(sums, balance=self._to.sink is None))
+        plan = add_rank_tensors(local_plans, merged, planner.plan(sums, balance=self._to.sink is None))
         if self._to.sink:
             plan = replace(plan, own=self._storable(plan))
-        duties = plan.all_duties()
+        write_items = plan.all_write_items()
         self._to.before()
-        if self._to.sink is None or any(duties[n] for n in numbers[1:]):
+        if self._to.sink is None or any(write_items[n] for n in numbers[1:]):
             self._open_folder()
 
-        reports = yield [msgspec.msgpack.encode(Write(self._token, duties[n])) for n in numbers]
+        reports = yield [msgspec.msgpack.encode(WriteShard(self._token, write_items[n])) for n in numbers]
         files = {
             n: file for n, file in zip(numbers, _decoded(reports, ShardFile | None), strict=True) if file
         }
         self._require_visible({ranks[places[n]]: file for n, file in files.items()})
-        world_size = offers[0].role.world_size
+        world_size = local_plans[0].role.world_size
         if self._to.sink:
             assert own is not None
             self._write_whole(merged, plan, world_size, files, {numbers[0]: own.share})
@@ -228,7 +240,7 @@ class _Commit:
         self._to.after()
         yield [b""] * len(ranks)
 
-    def _storable(self, plan: SavePlan) -> list[OwnShard]:
+    def _storable(self, plan: SavePlan) -> list[DifferingShard]:
         """A folder holds all that differs between ranks, our single file a little, and other formats none."""
         room = variants.MAX_EMBEDDED_BYTES if self._to.sink is write_file else -1
         are_whole = all(len(plan.tensors[shard.name].places) == 1 for shard in plan.own)
@@ -266,17 +278,17 @@ class _Commit:
     ) -> Manifest:
         manifest = self._manifest(merged.tree, merged.partial, list(files.values()))
         index = {writer: position for position, writer in enumerate(files)}
-        layouts: dict[Spread, int] = {}
+        layouts: dict[ShardAssignment, int] = {}
         manifest.tensors = {
             name: layouts.setdefault(spread, len(layouts))
             if len(spread.places) > 1
-            else Placement.at(spread.info, [(index[w], name + suffix) for w, suffix in spread.places])
+            else TensorPlacement.at(spread.info, [(index[w], name + suffix) for w, suffix in spread.places])
             for name, spread in plan.tensors.items()
         }
         if layouts:
             manifest.version = LAYOUTS_VERSION
             manifest.layouts = [
-                Placement.at(s.info, [(index[w], end) for w, end in s.places]) for s in layouts
+                TensorPlacement.at(s.info, [(index[w], end) for w, end in s.places]) for s in layouts
             ]
         if own := [_variant(shard, (index[shard.writer], shard.key)) for shard in plan.own]:
             manifest.variants = variants.Variants(world_size, own)
@@ -297,7 +309,7 @@ class _Commit:
         hold_open(shards.values())
         sources = {**in_memory, **shards}
         tensors = {name: spread.info for name, spread in plan.tensors.items()}
-        parts = {name: LaidOut(name, spread.places, sources) for name, spread in plan.tensors.items()}
+        parts = {name: LayoutParts(name, spread.places, sources) for name, spread in plan.tensors.items()}
         source = Assembly(tensors, parts, owns=shards.values())
         with Contents(merged.tree, source, metadata=metadata, partial=frozenset(merged.partial)) as whole:
             if own := [(_variant(shard), Part(sources[shard.writer], shard.key)) for shard in plan.own]:
@@ -360,26 +372,30 @@ def _decoded(reports: Sequence[bytes], kind: Any) -> list[Any]:
     return [found[report] for report in reports]
 
 
-def _first_holders(offers: Sequence[Offer], digests: Set[str]) -> list[list[str]]:
-    """For each offer, those of the digests that no earlier one has."""
+def _first_holders(local_plans: Sequence[LocalPlan], digests: Set[str]) -> list[list[str]]:
+    """For each local_plan, those of the digests that no earlier one has."""
     left, found = set(digests), []
-    for offer in offers:
-        found.append(its := list(left.intersection(offer.pieces)) if left else [])
+    for local_plan in local_plans:
+        found.append(its := list(left.intersection(local_plan.pieces)) if left else [])
         left.difference_update(its)
     return found
 
 
-def _planned(offers: list[Offer], pieces: Mapping[str, bytes], last: _LastSave) -> tuple[Merged, Planner]:
+def _planned(
+    local_plans: list[LocalPlan], pieces: Mapping[str, bytes], last: _LastSave
+) -> tuple[Merged, SavePlanner]:
     """The trees are merged for each save, as plain values change. A planner is kept while it fits."""
-    piece, roles = codec.piece_reader(pieces, last.trees), [offer.role for offer in offers]
-    merged = merge([piece(offer.tree) for offer in offers], [min(role.ranks) for role in roles])
-    basis = roles, [offer.bundles for offer in offers], merged.holders
+    piece, roles = codec.piece_reader(pieces, last.trees), [local_plan.role for local_plan in local_plans]
+    merged = merge(
+        [piece(local_plan.tree) for local_plan in local_plans], [min(role.ranks) for role in roles]
+    )
+    basis = roles, [local_plan.buckets for local_plan in local_plans], merged.holders
     if last.planner is None or not last.planner.fits(*basis):
-        last.planner = Planner(*basis, piece)
+        last.planner = SavePlanner(*basis, piece)
     return merged, last.planner
 
 
-def _variant(shard: OwnShard, stored: tuple[int, str] | None = None) -> variants.Variant:
+def _variant(shard: DifferingShard, stored: tuple[int, str] | None = None) -> variants.Variant:
     return variants.Variant(shard.name, shard.index, shard.ranks, codec.TensorRecord.of(shard.info), stored)
 
 

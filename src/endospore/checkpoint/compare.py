@@ -15,7 +15,7 @@ from endospore.formats.native.codec import encode_tree
 from endospore.tensors import tree
 from endospore.tensors.dtypes import Array
 from endospore.tensors.region import Region
-from endospore.tensors.source import Contents, TensorSource, plan_reads, require_cover
+from endospore.tensors.tensor_source import Contents, TensorSource, plan_reads, require_cover
 from endospore.tensors.threads import for_each
 
 T = TypeVar("T")

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 _PART_BYTES = 4 << 20  # A TCPStore refuses 8 MiB in one request.
 
 
-class Store(Protocol):
+class KeyValueStore(Protocol):
     """The part of `torch.distributed.Store` that we need. `get` is only called for keys that exist."""
 
     def set(self, key: str, value: Any, /) -> None: ...
@@ -18,7 +18,7 @@ class Store(Protocol):
     def delete_key(self, key: str, /) -> bool: ...
 
 
-def set_in_parts(store: Store, key: str, value: bytes) -> None:
+def set_in_parts(store: KeyValueStore, key: str, value: bytes) -> None:
     """Set a value that one `get` then reads whole. Until this returns, a reader may find only its start."""
     store.set(key, value[:_PART_BYTES])
     for start in range(_PART_BYTES, len(value), _PART_BYTES):

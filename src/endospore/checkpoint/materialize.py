@@ -8,7 +8,7 @@ from endospore.checkpoint import objects
 from endospore.tensors import tree
 from endospore.tensors.dtypes import Array, DType
 from endospore.tensors.memory import allocate
-from endospore.tensors.source import Contents, Read, TensorRef, plan_reads, require_cover
+from endospore.tensors.tensor_source import Contents, Read, TensorRef, plan_reads, require_cover
 
 
 class NumpyValues:
@@ -20,7 +20,7 @@ class NumpyValues:
     def symbol(self, symbol: tree.Symbol) -> Any:
         return objects.plain_value(symbol)
 
-    def record(self, record: tree.Record) -> Any:
+    def record(self, record: tree.ObjectNode) -> Any:
         """The value of a record whose parts are values already."""
         if record.kind == "foreign":
             return objects.ForeignObject(record.class_name, record)

@@ -13,7 +13,7 @@ import msgspec
 from endospore.errors import UsageError
 from endospore.formats.native.codec import encode_tree
 from endospore.tensors import tree
-from endospore.tensors.source import TensorInfo, TensorRef
+from endospore.tensors.tensor_source import TensorInfo, TensorRef
 
 ADVICE = "Give state that differs between ranks a key of its own."
 
@@ -23,7 +23,7 @@ Holders: TypeAlias = tuple[tuple[int, str], ...]
 _Nodes: TypeAlias = list[tuple[int, Any]]
 
 
-class Role(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class WriterRole(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """Whose state a writer has: that of `ranks`, out of `world_size`."""
 
     ranks: tuple[int, ...]
@@ -80,9 +80,9 @@ class _Merger:
         if parents == self.everyone and mask != parents:
             self.partial.append(name)
         if len(nodes) == 1:
-            return self._unopposed(mask, first, name)
+            return self._agreed(mask, first, name)
         if len({_sort(node) for _, node in nodes}) > 1:
-            return self._unlike(nodes, name, mask)
+            return self._of_different_kinds(nodes, name, mask)
         if type(first) is TensorRef:
             return self._tensor(nodes, name)
         if type(first) in tree.MAPPINGS:
@@ -95,9 +95,9 @@ class _Merger:
             return tree.like(first, [self.merge(c, tree.join(name, i), mask) for i, c in enumerate(columns)])
         return first
 
-    def _unopposed(self, mask: int, node: Any, name: str) -> Any:
+    def _agreed(self, mask: int, node: Any, name: str) -> Any:
         """A branch that all who have it agree on. Only its tensors' names may change."""
-        kind, walk = type(node), self._unopposed
+        kind, walk = type(node), self._agreed
         if kind is TensorRef:
             return self._stored(((mask, node.name),), name, node)
         if kind in tree.MAPPINGS:
@@ -117,7 +117,7 @@ class _Merger:
                 branches.setdefault(key, []).append((its, child))
         return {key: self.merge(branch, tree.join(name, key), mask) for key, branch in branches.items()}
 
-    def _unlike(self, nodes: _Nodes, name: str, mask: int) -> Any:
+    def _of_different_kinds(self, nodes: _Nodes, name: str, mask: int) -> Any:
         """None is how a rank says that something is not its own. Other differences must not lose tensors."""
         present = [(its, node) for its, node in nodes if node is not None]
         if len(present) < len(nodes):

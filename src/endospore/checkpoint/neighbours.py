@@ -7,7 +7,7 @@ import re
 from collections.abc import Set
 from dataclasses import dataclass, field
 
-from endospore.formats import registry
+from endospore.formats import catalog
 from endospore.formats.mindspore.detect import is_strategy
 from endospore.formats.untrusted import MAX_DOCUMENT_BYTES, parsing, read_document
 from endospore.storage.location import Location
@@ -89,5 +89,5 @@ def _is_checkpoint(file: Location) -> bool:
 
 
 def _holds_checkpoint(folder: Location) -> bool:
-    look = registry.probe(folder)
-    return bool(registry.recognise(look)) or registry.is_unfinished(look)
+    look = catalog.probe(folder)
+    return bool(catalog.recognise(look)) or catalog.is_unfinished(look)

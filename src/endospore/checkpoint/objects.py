@@ -13,7 +13,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from endospore.tensors import tree
-from endospore.tensors.tree import Record, Symbol
+from endospore.tensors.tree import ObjectNode, Symbol
 
 _NAMESPACES = (argparse.Namespace, SimpleNamespace)
 
@@ -61,9 +61,9 @@ def attributes(value: Any) -> dict[str, Any] | None:
     return fields | getattr(value, "__dict__", {})
 
 
-def record_of(value: Any, items: dict[str, Any]) -> Record:
+def record_of(value: Any, items: dict[str, Any]) -> ObjectNode:
     """The node for a namespace or a dataclass, given the nodes of its attributes."""
-    return Record(
+    return ObjectNode(
         "namespace" if isinstance(value, _NAMESPACES) else "dataclass", items, class_name(type(value))
     )
 
@@ -95,7 +95,7 @@ def plain_value(symbol: Symbol) -> Any:
     return symbol.details[1] if symbol.kind == "enum" else symbol.name
 
 
-def namespace(record: Record) -> Any:
+def namespace(record: ObjectNode) -> Any:
     made = SimpleNamespace() if record.class_name == "types.SimpleNamespace" else argparse.Namespace()
     vars(made).update(record)
     return made

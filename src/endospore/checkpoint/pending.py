@@ -11,13 +11,13 @@ import threading
 import traceback
 from collections.abc import Callable
 
-from endospore.checkpoint.capture import LiveSource
-from endospore.checkpoint.writer import Stage
+from endospore.checkpoint.shard_writer import Stage
+from endospore.checkpoint.state_capture import LiveSource
 from endospore.errors import RankTimeoutError, UsageError
 from endospore.storage.location import Location
 from endospore.tensors.dtypes import Array
 from endospore.tensors.memory import snapshot, snapshot_bytes
-from endospore.tensors.source import TensorSource
+from endospore.tensors.tensor_source import TensorSource
 
 _log = logging.getLogger("endospore")
 
@@ -120,7 +120,7 @@ def start(location: Location, live: LiveSource, save: Callable[[Stage], None]) -
             pending._staged.set()
 
     with _background.turn:
-        settle()
+        wait_for_save()
         live.freeze()
         _watch_exit()
         threading.Thread(target=run, name="endospore-save", daemon=False).start()
@@ -128,7 +128,7 @@ def start(location: Location, live: LiveSource, save: Callable[[Stage], None]) -
     return pending
 
 
-def settle(*, about: str | None = None) -> None:
+def wait_for_save(*, about: str | None = None) -> None:
     """Wait for the background save, and raise its error if nobody has had it yet.
 
     With `about`, raise it only if the save was to that path or to somewhere under it.
@@ -147,14 +147,14 @@ def _watch_exit() -> None:
     if not _background.watching_exit and multiprocessing and multiprocessing.parent_process():
         from multiprocessing.util import Finalize
 
-        Finalize(None, _exit_if_unheard, exitpriority=-100)
+        Finalize(None, _exit_if_unreported, exitpriority=-100)
     _background.watching_exit = True
 
 
 @atexit.register
-def _exit_if_unheard() -> None:
+def _exit_if_unreported() -> None:
     try:
-        settle()
+        wait_for_save()
     except BaseException as error:
         print("endospore: a background save failed, and nothing asked for its result.", file=sys.stderr)
         traceback.print_exception(error)

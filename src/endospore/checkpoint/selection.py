@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 from endospore.checkpoint.presets import preset
 from endospore.errors import UsageError
 from endospore.tensors import tree
-from endospore.tensors.source import Contents, TensorRef
+from endospore.tensors.tensor_source import Contents, TensorRef
 from endospore.tensors.tree import Path
 
 Select: TypeAlias = "str | Iterable[str] | Callable[[str], bool]"
@@ -151,19 +151,19 @@ def _moved(path: Path, name: str) -> Path:
     return (*head, *([name] if name or not tail else []), *tail)
 
 
-class _Branch(dict[Any, Any]):
+class _NewBranch(dict[Any, Any]):
     """A container under construction, as opposed to a leaf that happens to be a dict."""
 
 
 def _rebuild(placed: Iterable[tuple[Path, Any]], original: Any) -> Any:
-    root = _Branch()
+    root = _NewBranch()
     for path, leaf in placed:
         if not path:
             return leaf
         branch = root
         for key in path[:-1]:
-            branch = branch.setdefault(key, _Branch()) if type(branch) is _Branch else branch
-        if type(branch) is not _Branch or path[-1] in branch:
+            branch = branch.setdefault(key, _NewBranch()) if type(branch) is _NewBranch else branch
+        if type(branch) is not _NewBranch or path[-1] in branch:
             raise UsageError(f"rename makes {tree.name_of(path)!r} collide with another name")
         branch[path[-1]] = leaf
     return _finish(root, original)
@@ -171,7 +171,7 @@ def _rebuild(placed: Iterable[tuple[Path, Any]], original: Any) -> Any:
 
 def _finish(node: Any, original: Any) -> Any:
     """Give branches their old types back. A list that lost items becomes a dict by index."""
-    if type(node) is not _Branch:
+    if type(node) is not _NewBranch:
         return node
     before = dict(tree.children(original) or ())
     items = {key: _finish(child, before.get(key)) for key, child in node.items()}

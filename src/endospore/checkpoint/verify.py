@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from endospore.checkpoint.report import MOST_NAMED, listed
+from endospore.checkpoint.load_report import MOST_NAMED, listed
 from endospore.errors import CorruptCheckpointError
 from endospore.tensors.region import Region
-from endospore.tensors.source import Contents, Read, require_cover
 from endospore.tensors.stream import shard_batches
+from endospore.tensors.tensor_source import Contents, Read, require_cover
 from endospore.tensors.threads import for_each
 
 

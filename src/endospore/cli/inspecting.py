@@ -22,13 +22,13 @@ from endospore.cli.arguments import (
     read_key,
 )
 from endospore.cli.terminal import columns, counted, say, say_json, size
-from endospore.formats import registry
+from endospore.formats import catalog
 from endospore.formats.mindspore.detect import is_strategy
 from endospore.formats.options import Options
 from endospore.storage.locate import locate
 from endospore.storage.location import Location
 from endospore.tensors import tree
-from endospore.tensors.source import Contents, TensorInfo, TensorRef
+from endospore.tensors.tensor_source import Contents, TensorInfo, TensorRef
 
 if TYPE_CHECKING:
     from endospore.checkpoint.compare import Statistics
@@ -57,8 +57,8 @@ def inspect(
     """
     location, selection = locate(path), Selection(chooser(select, exclude))
     options = Options(key=read_key(key_file, key_env), strategy=strategy)
-    look = registry.probe(location)
-    if not (stats or strategy or registry.recognise(look)):
+    look = catalog.probe(location)
+    if not (stats or strategy or catalog.recognise(look)):
         if options.key is None and is_strategy(look.head):
             _show_strategy(location, selection, json)
             return 0
@@ -97,17 +97,21 @@ def _measure(contents: Contents) -> dict[str, Statistics]:
 
 def _shown(value: Any) -> Any:
     return (
-        value.name if type(value) is tree.Symbol else _label(value) if type(value) is tree.Record else value
+        value.name
+        if type(value) is tree.Symbol
+        else _label(value)
+        if type(value) is tree.ObjectNode
+        else value
     )
 
 
-def _label(record: tree.Record) -> str:
+def _label(record: tree.ObjectNode) -> str:
     return f"{record.kind} tensor" if tree.is_composite_tensor(record) else f"<{record.class_name:.200}>"
 
 
 def _is_opaque(node: Any) -> bool:
     """Whether it is a foreign object with no tensors, whose insides would only hide the rest."""
-    return type(node) is tree.Record and node.kind == "foreign" and not tree.tensor_refs(node)
+    return type(node) is tree.ObjectNode and node.kind == "foreign" and not tree.tensor_refs(node)
 
 
 def _document(contents: Contents, measured: Mapping[str, Statistics]) -> dict[str, Any]:
@@ -142,7 +146,7 @@ class _Rows:
             label, child_name = f"{indent}{twig}{key}", tree.join(name, key)
             if type(child) is TensorRef:
                 yield [label, *self._tensor(child, child_name)]
-            elif type(child) is tree.Record:
+            elif type(child) is tree.ObjectNode:
                 yield [label, _label(child)]
                 if child and not _is_opaque(child):
                     yield from self.below(child, child_name, indent + trunk)
@@ -177,9 +181,9 @@ def _layout(info: TensorInfo) -> str:
 
 def _show_series(folder: Location, key: bytes | None, json: bool) -> bool:
     """Returns False, and shows nothing, if the folder has no committed steps."""
-    from endospore.checkpoint.series import survey
+    from endospore.checkpoint.step_folders import scan_series
 
-    steps = survey(folder, key).committed
+    steps = scan_series(folder, key).committed
     if steps and json:
         say_json({"path": str(folder), "format": "series", "steps": list(map(asdict, steps))})
     elif steps:

@@ -9,7 +9,7 @@ They work on NumPy arrays and torch modules. `docs/compat.md` lists where they d
 
 from typing import TYPE_CHECKING, Any
 
-from endospore.compat.files import (
+from endospore.compat.checkpoint_files import (
     async_ckpt_thread_status,
     check_checkpoint,
     ckpt_to_safetensors,
@@ -19,7 +19,7 @@ from endospore.compat.files import (
     safetensors_to_ckpt,
     save_checkpoint,
 )
-from endospore.compat.live import parallel_config, parameter_broadcast, sync_pipeline_shared_parameters
+from endospore.compat.distributed import parallel_config, parameter_broadcast, sync_pipeline_shared_parameters
 from endospore.compat.networks import load_param_into_net
 from endospore.compat.parameters import Parameter, Tensor
 from endospore.compat.resuming import resume_from_checkpoint

@@ -6,14 +6,14 @@ import contextlib
 from collections.abc import Iterator
 
 from endospore.errors import CheckpointError, EndosporeError, UsageError
-from endospore.formats.mindspore import cipher, ckpt, dialect
+from endospore.formats.mindspore import ckpt, dialect, encryption
 from endospore.formats.mindspore.detect import CIPHERS
 from endospore.formats.options import Options
 
 _FORMATS = {"ckpt": ckpt.FORMAT, "safetensors": dialect.FORMAT}
 
 
-def also(error: EndosporeError, kind: type[Exception]) -> EndosporeError:
+def also_raised_as(error: EndosporeError, kind: type[Exception]) -> EndosporeError:
     """The same error, which an `except` clause written for MindSpore's type of it catches too."""
     if isinstance(error, kind):
         return error
@@ -29,7 +29,7 @@ def value_errors() -> Iterator[None]:
     try:
         yield
     except CheckpointError as error:
-        raise also(error, ValueError) from error.__cause__
+        raise also_raised_as(error, ValueError) from error.__cause__
 
 
 def format_named(name: str) -> str:
@@ -38,11 +38,13 @@ def format_named(name: str) -> str:
     return _FORMATS[name]
 
 
-def decrypting(key: bytes | None, mode: str, *, verify: bool) -> Options:
+def cipher_options(key: bytes | None, mode: str, *, verify: bool) -> Options:
     """A file shows its own cipher, so the default mode is never a mistake. Any other must be right."""
     if mode not in CIPHERS:
         raise UsageError(f"the cipher must be one of {', '.join(CIPHERS)}, not {mode!r}")
-    return Options(key=key, cipher=mode if key is not None and mode != cipher.GCM else None, verify=verify)
+    return Options(
+        key=key, cipher=mode if key is not None and mode != encryption.GCM else None, verify=verify
+    )
 
 
 def workers(processes: int) -> int | None:

@@ -11,15 +11,15 @@ import msgspec
 import numpy as np
 
 from endospore.api import live
-from endospore.checkpoint.report import mismatch_error
+from endospore.checkpoint.load_report import mismatch_error
 from endospore.checkpoint.selection import Selection
-from endospore.compat.conventions import also
+from endospore.compat.conventions import also_raised_as
 from endospore.compat.parameters import is_module, module_tensors
 from endospore.errors import UnsupportedValueError, UsageError
 from endospore.formats.flatten import as_scalar
-from endospore.formats.mindspore.ranks import ACCUMULATORS
+from endospore.formats.mindspore.rank_folders import ACCUMULATORS
 from endospore.tensors import tree
-from endospore.tensors.source import TensorInfo
+from endospore.tensors.tensor_source import TensorInfo
 
 
 def load_param_into_net(
@@ -36,8 +36,10 @@ def load_param_into_net(
     """
     if not (is_module(net) or isinstance(net, Mapping)) or not isinstance(parameter_dict, Mapping):
         raise UnsupportedValueError("expected a torch module or a dict of arrays, and a dict of parameters")
-    if remove_redundancy and live.current_team().size == 1:
-        raise also(UsageError("a deduplicated file needs the other ranks. Or merge their folder."), TypeError)
+    if remove_redundancy and live.current_save_group().size == 1:
+        raise also_raised_as(
+            UsageError("a deduplicated file needs the other ranks. Or merge their folder."), TypeError
+        )
     state = live.capture(net)
     places = tree.tensor_refs(state.tree)
     offered = {name: array for name, value in parameter_dict.items() if (array := _array(value)) is not None}
@@ -52,7 +54,7 @@ def load_param_into_net(
         if (problem := _problem(given.source.tensors[ref.name], wanted[name], strict_load))
     }
     if problems:
-        raise also(mismatch_error([], [], problems, None, path=None), RuntimeError)
+        raise also_raised_as(mismatch_error([], [], problems, None, path=None), RuntimeError)
     live.restorer(given, Selection(), strict=False).run(net)
     loaded = set(keys)
     if remove_redundancy:
@@ -103,15 +105,15 @@ def _share_with_replicas(tensors: Mapping[str, Any], loaded: set[str]) -> set[st
     import torch
     import torch.distributed as dist
 
-    team = live.current_team()
-    reply = team.meet("deduplicated load").round(
+    group = live.current_save_group()
+    reply = group.new_exchange("deduplicated load").round(
         lambda: msgspec.json.encode(sorted(loaded)), lambda reports: b"[%b]" % b",".join(reports)
     )
     holders: dict[str, list[int]] = {}
-    for rank, names in zip(team.ranks, msgspec.json.decode(reply), strict=True):
+    for rank, names in zip(group.ranks, msgspec.json.decode(reply), strict=True):
         for name in names:
             holders.setdefault(name, []).append(rank)
-    partial = {name: ranks for name, ranks in sorted(holders.items()) if len(ranks) < team.size}
+    partial = {name: ranks for name, ranks in sorted(holders.items()) if len(ranks) < group.size}
     for name, ranks in partial.items():
         if len(ranks) > 1 or name not in tensors:
             raise UsageError(

@@ -15,7 +15,7 @@ from endospore.checkpoint.materialize import NumpyValues, materialize
 from endospore.errors import UnsupportedValueError, UsageError
 from endospore.tensors.assembly import Assembly, Part
 from endospore.tensors.dtypes import DTYPES, Array, DType
-from endospore.tensors.source import Contents, TensorRef
+from endospore.tensors.tensor_source import Contents, TensorRef
 
 
 class Parameter(np.ndarray[Any, np.dtype[Any]]):

@@ -11,17 +11,17 @@ from endospore.api import live
 from endospore.api.loading import open_selected
 from endospore.checkpoint import presets
 from endospore.checkpoint.selection import Rename, Selection
-from endospore.compat.conventions import decrypting, value_errors
+from endospore.compat.conventions import cipher_options, value_errors
 from endospore.compat.parameters import is_module, module_tensors, read_parameters
 from endospore.errors import MismatchError, UnsupportedValueError, UsageError
 from endospore.formats.flatten import Flat
-from endospore.formats.mindspore.ranks import ACCUMULATORS, is_rank_local
+from endospore.formats.mindspore.rank_folders import ACCUMULATORS, is_rank_local
 from endospore.storage.locate import locate
 from endospore.storage.location import PathLike
 from endospore.tensors.assembly import Assembly, SameShards
 from endospore.tensors.dtypes import DTYPES, Array
 from endospore.tensors.memory import MemorySource
-from endospore.tensors.source import Contents, TensorRef, whole_tensor
+from endospore.tensors.tensor_source import Contents, TensorRef, whole_tensor
 from endospore.tensors.tree import canonical, unique
 
 
@@ -46,15 +46,15 @@ def resume_from_checkpoint(
     """
     if not is_module(net) or not hasattr(optimizer, "param_groups"):
         raise UnsupportedValueError("expected a torch module, and a torch optimizer of its parameters")
-    options = replace(decrypting(dec_key, "AES-GCM", verify=True), strategy=strategy)
+    options = replace(cipher_options(dec_key, "AES-GCM", verify=True), strategy=strategy)
     with open_selected(locate(ckpt_file_name), options) as opened:
-        found = _Sorted(Flat(opened, records=True).contents, net, rename)
+        found = _TrainState(Flat(opened, records=True).contents, net, rename)
         contents = found.contents(optimizer)
         live.restorer(contents, Selection(), strict=strict_load).run({"model": net, "optimizer": optimizer})
         return found.extras
 
 
-class _Sorted:
+class _TrainState:
     """A flat MindSpore checkpoint, sorted into weights, optimizer slots and `extras`, under torch's names."""
 
     def __init__(self, flat: Contents, net: Any, rename: Rename | None) -> None:

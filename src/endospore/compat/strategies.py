@@ -13,14 +13,14 @@ from endospore.compat.conventions import value_errors
 from endospore.compat.parameters import captured, is_module, module_tensors, named, read_parameters
 from endospore.errors import UsageError
 from endospore.formats.mindspore import strategy as files
-from endospore.formats.mindspore.layout import TensorLayout, deal
-from endospore.formats.mindspore.ranks import join_ranks
+from endospore.formats.mindspore.rank_folders import join_ranks
 from endospore.formats.mindspore.strategy import Strategy, axes_of, by_stage, read_strategy
+from endospore.formats.mindspore.tensor_layout import TensorLayout, assign_to_ranks
 from endospore.storage.locate import locate
 from endospore.storage.location import PathLike
 from endospore.tensors.assembly import renamed
 from endospore.tensors.region import Shape
-from endospore.tensors.source import Contents
+from endospore.tensors.tensor_source import Contents
 
 Groups = tuple[tuple[int, ...], ...]
 
@@ -90,7 +90,7 @@ def get_parameter_redundancy(layout_obj: Any, initial_rank: int | None = None) -
             raise UsageError("a sharded module knows its ranks, and takes no initial_rank")
         return redundancy(layout_obj)
     if is_module(layout_obj):
-        everyone = tuple((initial_rank or 0) + rank for rank in range(live.current_team().size))
+        everyone = tuple((initial_rank or 0) + rank for rank in range(live.current_save_group().size))
         return dict.fromkeys(sorted(module_tensors(layout_obj)), (everyone,))
     strategy = as_strategy(layout_obj)
     shift = 0 if initial_rank is None else initial_rank - min(strategy.stages) * strategy.stage_size
@@ -106,7 +106,7 @@ def remove_param_redundancy(
     """The names that each rank saves, if each slice is to be saved `keep_redundancy` times."""
     if keep_redundancy < 1:
         raise UsageError("keep_redundancy must be at least 1")
-    return deal(param_redundancy_dict, keep_redundancy)
+    return assign_to_ranks(param_redundancy_dict, keep_redundancy)
 
 
 @value_errors()

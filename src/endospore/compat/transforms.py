@@ -8,26 +8,26 @@ from dataclasses import replace
 from typing import Any
 
 from endospore.api import live
-from endospore.api.converting import protect, renamed
+from endospore.api.converting import refuse_overwriting, renamed
 from endospore.api.loading import open_selected
 from endospore.api.saving import write_contents
-from endospore.compat.conventions import decrypting, format_named, value_errors, workers
-from endospore.compat.files import renaming
+from endospore.compat.checkpoint_files import renaming
+from endospore.compat.conventions import cipher_options, format_named, value_errors, workers
 from endospore.compat.networks import load_param_into_net
 from endospore.compat.parameters import read_parameters
 from endospore.compat.strategies import as_strategy, needed_names
 from endospore.errors import CheckpointNotFoundError, CorruptCheckpointError, UsageError
 from endospore.formats.flatten import Flat
-from endospore.formats.mindspore import export, unified
+from endospore.formats.mindspore import sinks, unified
 from endospore.formats.mindspore.dialect import DEDUPLICATED
-from endospore.formats.mindspore.files import open_file
-from endospore.formats.mindspore.ranks import open_ranks, rank_files
+from endospore.formats.mindspore.rank_folders import open_ranks, rank_files
+from endospore.formats.mindspore.single_file import open_file
 from endospore.formats.mindspore.split import Split
 from endospore.formats.mindspore.strategy import Strategy
 from endospore.formats.options import Options
 from endospore.storage.locate import locate
 from endospore.storage.location import Location, PathLike
-from endospore.tensors.source import Contents
+from endospore.tensors.tensor_source import Contents
 from endospore.tensors.threads import cpu_threads
 from endospore.tensors.tree import canonical
 
@@ -52,7 +52,7 @@ def _write_set(
 ) -> None:
     """With no strategy, the set is one rank that has everything."""
     if strategy is not None:
-        export.write_ranks(contents, folder, options, strategy, f".{suffix}")
+        sinks.write_ranks(contents, folder, options, strategy, f".{suffix}")
         return
     rank = options.rank or 0
     file = folder / f"rank_{rank}" / f"{options.prefix}{rank}.{suffix}"
@@ -81,7 +81,7 @@ def transform_checkpoints(
     source, target = locate(src_checkpoints_dir), locate(dst_checkpoints_dir)
     options = Options(format=format_named(output_format), prefix=ckpt_prefix, workers=workers(process_num))
     files = _files(source)
-    protect(list(files.values()), target)
+    refuse_overwriting(list(files.values()), target)
     trained = _optional(src_strategy_file)
     with open_ranks(files, trained, Options(verify=verify), origin=str(source)) as contents:
         _write_set(contents, target, _optional(dst_strategy_file), options, output_format)
@@ -104,7 +104,7 @@ def transform_checkpoint_by_rank(
         _optional(src_strategy_file),
         _optional(dst_strategy_file),
     )
-    protect(list(files.values()), target)
+    refuse_overwriting(list(files.values()), target)
     format = format_named("safetensors" if target.name.endswith(".safetensors") else "ckpt")
     with open_ranks(
         files, old, Options(verify=verify), origin="checkpoint_files_map", partial=True
@@ -145,7 +145,7 @@ def unified_safetensors(
         raise UsageError(f"split_dst_file must be (i, n) with i from 1 to n, not {split_dst_file!r}")
     source, target, strategy = locate(src_dir), locate(dst_dir), _optional(src_strategy_file)
     files = _files(source, file_suffix or "")
-    protect(list(files.values()), target)
+    refuse_overwriting(list(files.values()), target)
     with open_file(next(iter(files.values())), Options())[0] as first:
         if first.metadata.get(DEDUPLICATED) == str(merge_with_redundancy):
             warnings.warn(
@@ -201,7 +201,7 @@ def load_distributed_checkpoint(
         )
     if (network is None and not return_param_dict) != (dst_safetensors_dir is not None):
         raise UsageError("pass a network to load into, or return_param_dict, or else dst_safetensors_dir")
-    options = decrypting(dec_key, dec_mode, verify=verify)
+    options = cipher_options(dec_key, dec_mode, verify=verify)
     with value_errors():
         strategy = _optional(predict_strategy)
         if unified_safetensors_dir is not None:
@@ -214,12 +214,12 @@ def load_distributed_checkpoint(
         with opened:
             contents = renamed(opened, renaming(name_map) or {})
             if dst_safetensors_dir is not None:
-                protect(inputs, target := locate(dst_safetensors_dir))
+                refuse_overwriting(inputs, target := locate(dst_safetensors_dir))
                 options = Options(format=format_named(output_format), prefix="net", rank=rank_id)
                 options = replace(options, workers=_threads(max_process_num))
                 _write_set(contents, target, strategy, options, output_format)
                 return True
-            rank = live.current_team().rank if rank_id is None else rank_id
+            rank = live.current_save_group().rank if rank_id is None else rank_id
             parameters = read_parameters(_share(contents, strategy, rank))
     if network is not None:
         load_param_into_net(network, parameters, strict_load)

@@ -15,7 +15,7 @@ import numpy as np
 from endospore.deploy.secret import Scramble, random_factors, random_order
 from endospore.errors import UsageError
 from endospore.tensors.dtypes import Array
-from endospore.tensors.source import TensorInfo
+from endospore.tensors.tensor_source import TensorInfo
 from endospore.tensors.tree import join, prefixes
 
 _SCALABLE = ("float16", "bfloat16", "float32", "float64")

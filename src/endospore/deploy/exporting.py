@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import fx, nn
 from torch.export import ExportedProgram
 
-from endospore.api.converting import protect
+from endospore.api.converting import refuse_overwriting
 from endospore.deploy import files
 from endospore.deploy.archive import Note, is_archive, read_archive, write_archive
 from endospore.errors import UnknownFormatError, UsageError
@@ -119,7 +119,7 @@ def convert(
     """
     origin, location = locate(source), locate(target)
     chosen = format_for(location, format, target_key, onnx_options)
-    protect([origin], location)
+    refuse_overwriting([origin], location)
     if not is_archive(data := _read(origin, key)):
         raise UnknownFormatError("only a torch.export archive can be converted", path=origin)
     program, note = _archive(data, origin, key, trust)

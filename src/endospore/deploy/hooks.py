@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn import functional
 
 from endospore.api.loading import load_into
-from endospore.checkpoint.report import LoadReport
+from endospore.checkpoint.load_report import LoadReport
 from endospore.deploy.secret import Scramble, read_secret
 from endospore.errors import MismatchError, UsageError, WrongKeyError
 from endospore.pytorch.state.dtensor import is_dtensor

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from endospore.api.converting import protect
+from endospore.api.converting import refuse_overwriting
 from endospore.api.loading import open_selected
 from endospore.api.saving import write_contents
 from endospore.checkpoint.selection import Select, Selection
@@ -20,7 +20,7 @@ from endospore.deploy.choosing import Choice
 from endospore.deploy.scrambled import Scrambled
 from endospore.deploy.secret import Scramble, write_secret
 from endospore.errors import UsageError
-from endospore.formats import registry
+from endospore.formats import catalog
 from endospore.formats.huggingface.companions import companions
 from endospore.formats.options import Options
 from endospore.storage.local import LocalLocation
@@ -28,7 +28,7 @@ from endospore.storage.locate import locate
 from endospore.storage.location import Location, PathLike
 from endospore.tensors import tree
 from endospore.tensors.meter import Progress, metered
-from endospore.tensors.source import Contents, TensorInfo, plan_reads
+from endospore.tensors.tensor_source import Contents, TensorInfo, plan_reads
 
 _SAMPLE = 16
 _COMPARED = 1 << 14
@@ -83,13 +83,13 @@ def obfuscate(
     origin, destination, keep = locate(source), locate(target), locate(secret)
     if not isinstance(keep, LocalLocation):
         raise UsageError(f"the secret must be a local file, whose permissions can be set; got {keep}")
-    protect([origin, *map(locate, filter(None, [strategy]))], destination)
+    refuse_overwriting([origin, *map(locate, filter(None, [strategy]))], destination)
     for model in (destination, origin):
         if isinstance(model, LocalLocation) and keep.path.resolve().is_relative_to(model.path.resolve()):
             raise UsageError(f"the secret {keep} could be shipped along with {model}. Keep it elsewhere.")
     with open_selected(origin, Options(key=key, strategy=strategy), Selection(select)) as contents:
         options = _writing(contents, origin, destination, Options(format=format, key=target_key))
-        chosen = registry.for_writing(destination, options)
+        chosen = catalog.for_writing(destination, options)
         scrambles = by_stored_name(contents, choice.scrambles(named_tensors(contents)))
         tensors = Scrambled(contents.source, scrambles)
         # Under every name, since a model may have any one of a tied tensor's.
@@ -136,15 +136,13 @@ def by_stored_name(contents: Contents, scrambles: Mapping[str, Scramble]) -> dic
 
 def _writing(contents: Contents, origin: Location, destination: Location, options: Options) -> Options:
     """A Hugging Face folder stays one, with its config and tokenizer, unless another format is asked for."""
-    if contents.format != registry.HUGGINGFACE.name or options.key is not None:
+    if contents.format != catalog.HUGGINGFACE.name or options.key is not None:
         return options
-    implied = registry.for_writing(destination, options)
-    if implied.name == registry.HUGGINGFACE.name or (implied is registry.FOLDER and options.format is None):
+    implied = catalog.for_writing(destination, options)
+    if implied.name == catalog.HUGGINGFACE.name or (implied is catalog.FOLDER and options.format is None):
         model = (
             companions(origin.parent, chosen=origin.name) if origin.kind() == "file" else companions(origin)
         )
         kept = {name: file for name, file in model.files.items() if _HARMLESS.fullmatch(name)}
-        return replace(
-            options, format=registry.HUGGINGFACE.name, companions=kept, weights_names=model.weights
-        )
+        return replace(options, format=catalog.HUGGINGFACE.name, companions=kept, weights_names=model.weights)
     return options

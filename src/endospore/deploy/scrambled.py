@@ -12,7 +12,7 @@ import numpy as np
 from endospore.deploy.secret import Scramble
 from endospore.errors import CheckpointError
 from endospore.tensors.dtypes import Array
-from endospore.tensors.source import Read, TensorSource, plan_reads, whole_tensor
+from endospore.tensors.tensor_source import Read, TensorSource, plan_reads, whole_tensor
 
 # Reading rows one by one would check the same blocks many times over. So each window of scrambled rows is
 # picked out of one pass over the tensor, and a tensor larger than a window takes several passes.

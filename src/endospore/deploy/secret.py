@@ -18,7 +18,7 @@ from endospore.storage import syscalls
 from endospore.storage.local import LocalLocation
 from endospore.tensors.dtypes import Array
 from endospore.tensors.region import Shape
-from endospore.tensors.source import is_valid_shape
+from endospore.tensors.tensor_source import is_valid_shape
 
 _FORMAT, _VERSION = "endospore-secret", 1
 

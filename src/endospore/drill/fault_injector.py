@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
 
-from endospore.api.series import Checkpoints
+from endospore.api.checkpoint_series import Checkpoints
 from endospore.drill.plan import FaultName, Site, Strike
 from endospore.pytorch.state import optimizers, training
 from endospore.recovery.job import Job

@@ -17,7 +17,7 @@ from endospore.pytorch.state import generators
 from endospore.pytorch.state.capture import capture
 from endospore.pytorch.state.libraries import with_state
 from endospore.tensors import tree
-from endospore.tensors.source import Contents, Read, TensorRef, TensorSource
+from endospore.tensors.tensor_source import Contents, Read, TensorRef, TensorSource
 from endospore.variables import values
 from endospore.variables.discovery import stateful_objects
 from endospore.variables.frames import Stack

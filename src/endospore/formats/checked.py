@@ -1,6 +1,6 @@
 """Checking CRC-32s that cover a whole file or a whole storage, without reading it twice.
 
-A `Tally` notes the checksum of whatever passes through it. After the first read that a checksum covers,
+A `ChecksummingReader` notes the checksum of each read. After the first read that a checksum covers,
 the notes are combined and only the bytes that nobody asked for are read. So a load reads the file once,
 and a slice is never returned unchecked.
 """
@@ -17,27 +17,27 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from endospore.errors import CorruptCheckpointError
-from endospore.formats.readers import Wrapper
-from endospore.storage.location import Buffer, Reader, byte_view
-from endospore.tensors.source import Read, TensorSource
+from endospore.formats.readers import ReaderWrapper
+from endospore.storage.location import Buffer, FileReader, byte_view
+from endospore.tensors.tensor_source import Read, TensorSource
 from endospore.tensors.threads import for_each
 
 #: Something that goes into a checksum: a stretch of the file, given bytes, or so many zero bytes.
-Ingredient: TypeAlias = range | bytes | int
+ChecksumInput: TypeAlias = range | bytes | int
 
 _MASK = 0xFFFFFFFF
 _TASK_BYTES = 8 << 20
 
 
-def extend(crc: int, ingredient: bytes | int) -> int:
+def extend(crc: int, data: bytes | int) -> int:
     """Continue a checksum. Any number of zeros costs the same, as their effect repeats every 2**32 - 1."""
-    if isinstance(ingredient, bytes):
-        return crc32(ingredient, crc)
-    return crc32_combine(crc ^ _MASK, 0, ingredient % _MASK) ^ _MASK
+    if isinstance(data, bytes):
+        return crc32(data, crc)
+    return crc32_combine(crc ^ _MASK, 0, data % _MASK) ^ _MASK
 
 
-class Tally(Wrapper):
-    def __init__(self, inner: Reader) -> None:
+class ChecksummingReader(ReaderWrapper):
+    def __init__(self, inner: FileReader) -> None:
         super().__init__(inner)
         self.noting = False
         self._notes: dict[int, tuple[int, int]] = {}
@@ -55,10 +55,10 @@ class Tally(Wrapper):
             self._notes[offset] = len(out), crc
             offset += len(out)
 
-    def checksums(self, recipes: Sequence[Sequence[Ingredient]]) -> list[int]:
+    def checksums(self, alternatives: Sequence[Sequence[ChecksumInput]]) -> list[int]:
         notes = dict(self._notes)
         starts = sorted(notes)
-        stretches = {part for recipe in recipes for part in recipe if isinstance(part, range)}
+        stretches = {part for inputs in alternatives for part in inputs if isinstance(part, range)}
         pieces = {stretch: list(_pieces(stretch, notes, starts)) for stretch in stretches}
         known = {piece: crc for cut in pieces.values() for piece, crc in cut if crc is not None}
 
@@ -72,9 +72,9 @@ class Tally(Wrapper):
         unread = [piece for cut in pieces.values() for piece, crc in cut if crc is None]
         for_each(take, sorted(unread, key=lambda piece: piece.start), threads=self.threads)
 
-        def total(recipe: Sequence[Ingredient]) -> int:
+        def total(inputs: Sequence[ChecksumInput]) -> int:
             crc = 0
-            for part in recipe:
+            for part in inputs:
                 if isinstance(part, range):
                     for piece, _ in pieces[part]:
                         crc = crc32_combine(crc, known[piece], len(piece))
@@ -82,7 +82,7 @@ class Tally(Wrapper):
                     crc = extend(crc, part)
             return crc
 
-        return list(map(total, recipes))
+        return list(map(total, alternatives))
 
 
 def _pieces(
@@ -101,49 +101,49 @@ def _pieces(
 
 
 @dataclass(eq=False)
-class Checksum:
+class ExpectedChecksum:
     expected: int
-    #: What it is a checksum of. Where writers differ in what they include, any one recipe may match.
-    recipes: Sequence[Sequence[Ingredient]]
+    #: What it is a checksum of. Where writers differ in what they include, any one inputs may match.
+    alternatives: Sequence[Sequence[ChecksumInput]]
     #: The tensors that it covers.
     tensors: Sequence[str]
     #: What to say if it does not match.
-    complaint: str
+    problem: str
     #: None until it has been computed.
     found: int | None = None
 
 
 class CheckedSource(TensorSource):
-    """A source that reads through `tally`, and checks each checksum when its tensors are first read."""
+    """A source that reads through `summing`, and checks each checksum when its tensors are first read."""
 
-    def __init__(self, source: TensorSource, tally: Tally, checksums: Sequence[Checksum]) -> None:
+    def __init__(
+        self, source: TensorSource, summing: ChecksummingReader, checksums: Sequence[ExpectedChecksum]
+    ) -> None:
         self.tensors, self.origin = source.tensors, source.origin
-        self._source, self._tally = source, tally
+        self._source, self._tally = source, summing
         self._covering = {name: checksum for checksum in checksums for name in checksum.tensors}
         self._unchecked = len(checksums)
         self._lock = threading.Lock()
-        tally.noting = bool(checksums)
+        summing.noting = bool(checksums)
         self._check([checksum for checksum in checksums if not checksum.tensors])
 
     def read(self, reads: Sequence[Read]) -> None:
         self._source.read(reads)
         self._check(list({self._covering[read.name] for read in reads if read.name in self._covering}))
 
-    def _check(self, checksums: list[Checksum]) -> None:
+    def _check(self, checksums: list[ExpectedChecksum]) -> None:
         if any(checksum.found is None for checksum in checksums):
             with self._lock:
                 due = [checksum for checksum in checksums if checksum.found is None]
-                sums = iter(self._tally.checksums([r for checksum in due for r in checksum.recipes]))
+                sums = iter(self._tally.checksums([r for checksum in due for r in checksum.alternatives]))
                 for checksum in due:
-                    found = [next(sums) for _ in checksum.recipes]
+                    found = [next(sums) for _ in checksum.alternatives]
                     checksum.found = checksum.expected if checksum.expected in found else found[0]
                 self._unchecked -= len(due)
                 self._tally.noting = self._unchecked > 0
         for checksum in checksums:
             if checksum.found != checksum.expected:
-                message = (
-                    f"CRC-32 {checksum.found:08x}, expected {checksum.expected:08x}: {checksum.complaint}"
-                )
+                message = f"CRC-32 {checksum.found:08x}, expected {checksum.expected:08x}: {checksum.problem}"
                 raise CorruptCheckpointError(message, path=self.origin, tensors=checksum.tensors)
 
     def close(self) -> None:

@@ -13,7 +13,7 @@ from endospore.tensors import tree
 from endospore.tensors.assembly import Assembly, Part, Parts, SameShards
 from endospore.tensors.dtypes import Array, from_numpy
 from endospore.tensors.memory import MemorySource
-from endospore.tensors.source import Contents, TensorInfo, TensorRef, whole_tensor
+from endospore.tensors.tensor_source import Contents, TensorInfo, TensorRef, whole_tensor
 
 
 def as_scalar(value: Any) -> Array | None:

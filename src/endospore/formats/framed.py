@@ -9,13 +9,13 @@ from typing import Protocol
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from endospore.formats.packed import BLOCK_BYTES, block_checksums
-from endospore.storage.location import Buffer, SeekableWriter, Writer
-from endospore.tensors.source import TensorSource
+from endospore.storage.location import Buffer, FileWriter, SeekableWriter
 from endospore.tensors.stream import BATCH_BYTES, Batch, batches, fetch
+from endospore.tensors.tensor_source import TensorSource
 from endospore.tensors.threads import for_each, write_threads
 
 
-class Envelope(Protocol):
+class PieceEncryptor(Protocol):
     """Encryption that wraps each piece of a file by itself."""
 
     def size(self, nbytes: int) -> int: ...
@@ -39,12 +39,12 @@ class FramedFile:
 
     def __init__(
         self,
-        writer: Writer,
+        writer: FileWriter,
         source: TensorSource,
         frames: Mapping[tuple[str, int], bytes],
         *,
         names: Sequence[str] | None = None,
-        envelope: Envelope | None = None,
+        envelope: PieceEncryptor | None = None,
         checksum: bool = False,
     ) -> None:
         #: With `checksum`: the CRC-32 of all that is written so far, and that of each block of each tensor.

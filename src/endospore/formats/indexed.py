@@ -12,7 +12,7 @@ from endospore.formats.readers import closing_on_error
 from endospore.formats.untrusted import inside, read_json
 from endospore.storage.location import Location
 from endospore.tensors.assembly import Assembly, Part, renamed
-from endospore.tensors.source import Contents, TensorInfo, TensorRef
+from endospore.tensors.tensor_source import Contents, TensorInfo, TensorRef
 
 OpenFile: TypeAlias = Callable[[Location], Contents]
 

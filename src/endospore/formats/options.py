@@ -11,7 +11,7 @@ from endospore.storage.cipher import check_key
 from endospore.storage.location import Location, PathLike
 
 if TYPE_CHECKING:
-    from endospore.formats.huggingface.layout import WeightsName
+    from endospore.formats.huggingface.file_names import WeightsName
 
 
 @dataclass(frozen=True, kw_only=True)

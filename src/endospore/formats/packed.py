@@ -10,11 +10,11 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from endospore.errors import CorruptCheckpointError
-from endospore.storage.location import Reader
+from endospore.storage.location import FileReader
 from endospore.tensors.dtypes import Array
 from endospore.tensors.region import Region
-from endospore.tensors.source import Read, TensorInfo, TensorSource
 from endospore.tensors.stream import as_bytes
+from endospore.tensors.tensor_source import Read, TensorInfo, TensorSource
 from endospore.tensors.threads import for_each
 
 BLOCK_BYTES = 256 << 10
@@ -47,7 +47,7 @@ class PackedSource(TensorSource):
 
     def __init__(
         self,
-        reader: Reader,
+        reader: FileReader,
         tensors: Mapping[str, TensorInfo],
         offsets: Mapping[str, int],
         checksums: Sequence[int] | None = None,

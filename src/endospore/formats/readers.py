@@ -11,14 +11,14 @@ from typing import Any
 
 from endospore.errors import CorruptCheckpointError
 from endospore.storage.local import LocalLocation
-from endospore.storage.location import Buffer, Location, Reader, byte_view
+from endospore.storage.location import Buffer, FileReader, Location, byte_view
 
 HEAD_BYTES = 4096
 #: How many files of one checkpoint stay open. macOS allows a process 256, and `diff` opens two checkpoints.
 OPEN_FILES = 64
 
 
-def head_of(reader: Reader) -> bytes:
+def head_of(reader: FileReader) -> bytes:
     """The start of a file, from which its format can be told."""
     return bytes(reader.read(0, min(reader.size, HEAD_BYTES)))
 
@@ -31,7 +31,7 @@ def closing_on_error() -> Iterator[contextlib.ExitStack]:
         stack.pop_all()
 
 
-class BytesReader(Reader):
+class BytesReader(FileReader):
     def __init__(self, data: bytes, origin: str) -> None:
         self.origin, self.size = origin, len(data)
         self._data = memoryview(data)
@@ -45,10 +45,10 @@ class BytesReader(Reader):
         pass
 
 
-class Wrapper(Reader):
+class ReaderWrapper(FileReader):
     """A reader that owns another."""
 
-    def __init__(self, inner: Reader) -> None:
+    def __init__(self, inner: FileReader) -> None:
         self.origin, self.size, self.request_bytes = inner.origin, inner.size, inner.request_bytes
         self.inner = inner
 
@@ -75,10 +75,10 @@ def cut_at(
             out, offset = out[count:], offset + count
 
 
-class Spliced(Wrapper):
+class SplicedReader(ReaderWrapper):
     """Stretches of a file, laid end to end."""
 
-    def __init__(self, inner: Reader, stretches: Sequence[range]) -> None:
+    def __init__(self, inner: FileReader, stretches: Sequence[range]) -> None:
         super().__init__(inner)
         self._stretches = stretches
         self._starts = list(accumulate(map(len, stretches), initial=0))
@@ -89,13 +89,13 @@ class Spliced(Wrapper):
             self.inner.read_into(self._stretches[index].start + skip, [out])
 
 
-def open_one_of(location: Location, count: int) -> Reader:
+def open_one_of(location: Location, count: int) -> FileReader:
     """Open one of `count` files. If they would take too many descriptors, each read opens its file anew."""
     too_many = count > OPEN_FILES and isinstance(location, LocalLocation)
-    return _Reopening(location) if too_many else location.open()
+    return _ReopeningReader(location) if too_many else location.open()
 
 
-class _Reopening(Reader):
+class _ReopeningReader(FileReader):
     def __init__(self, location: Location) -> None:
         self._location = location
         with location.open() as reader:
@@ -111,8 +111,8 @@ class _Reopening(Reader):
         pass
 
 
-class _Stream(io.RawIOBase):
-    def __init__(self, reader: Reader) -> None:
+class _RawFile(io.RawIOBase):
+    def __init__(self, reader: FileReader) -> None:
         self._reader, self._at = reader, 0
 
     def readable(self) -> bool:
@@ -136,6 +136,6 @@ class _Stream(io.RawIOBase):
         return len(out)
 
 
-def as_file(reader: Reader) -> io.BufferedReader[_Stream]:
+def as_file(reader: FileReader) -> io.BufferedReader[_RawFile]:
     """A reader as a file object, for the standard library's parsers. Closing it leaves the reader open."""
-    return io.BufferedReader(_Stream(reader))
+    return io.BufferedReader(_RawFile(reader))

@@ -13,10 +13,10 @@ import numpy as np
 from endospore.errors import CorruptCheckpointError, UnknownFormatError, UsageError
 from endospore.formats.packed import PackedSource, block_checksums, block_count
 from endospore.formats.seal import PLACEHOLDER, VERSION, check_seal, check_version, seal
-from endospore.storage.location import Reader, SeekableWriter, Writer
+from endospore.storage.location import FileReader, FileWriter, SeekableWriter
 from endospore.tensors.dtypes import DTYPES
-from endospore.tensors.source import TensorInfo, TensorSource, is_valid_shape, whole_tensor
 from endospore.tensors.stream import Batch, batches, fetch
+from endospore.tensors.tensor_source import TensorInfo, TensorSource, is_valid_shape, whole_tensor
 from endospore.tensors.threads import for_each, write_threads
 
 MAX_HEADER_BYTES = 100_000_000  # the stock reader's limit
@@ -44,14 +44,14 @@ _CODES = {
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 
 
-class _Entry(msgspec.Struct, gc=False):
+class _HeaderEntry(msgspec.Struct, gc=False):
     dtype: str
     shape: tuple[int, ...]
     data_offsets: tuple[int, int]
 
 
 _parse_header = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-_parse_entry = msgspec.json.Decoder(_Entry).decode
+_parse_entry = msgspec.json.Decoder(_HeaderEntry).decode
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def is_safetensors(head: bytes) -> bool:
     return (head[4:8] == bytes(4) and head[8:].lstrip().startswith(b"{")) or _OPENING[1:] in head[:64]
 
 
-def read_safetensors(reader: Reader, *, verify: bool = True) -> SafetensorsFile:
+def read_safetensors(reader: FileReader, *, verify: bool = True) -> SafetensorsFile:
     """Check a file's header and present its tensors. The source takes over the reader."""
     try:
         return _read(reader, verify)
@@ -82,7 +82,7 @@ def read_safetensors(reader: Reader, *, verify: bool = True) -> SafetensorsFile:
         raise
 
 
-def _read(reader: Reader, verify: bool) -> SafetensorsFile:
+def _read(reader: FileReader, verify: bool) -> SafetensorsFile:
     (length,) = struct.unpack("<Q", reader.read(0, 8))
     if length > MAX_HEADER_BYTES:
         raise ValueError(f"it claims {length} bytes, and the limit is {MAX_HEADER_BYTES}")
@@ -138,7 +138,9 @@ def _info(name: str, code: str, shape: tuple[int, ...], true_type: str | None, *
     return whole_tensor(dtype, shape)
 
 
-def _check_size(reader: Reader, tensors: dict[str, TensorInfo], offsets: dict[str, int], end: int) -> None:
+def _check_size(
+    reader: FileReader, tensors: dict[str, TensorInfo], offsets: dict[str, int], end: int
+) -> None:
     if end < reader.size:
         raise CorruptCheckpointError(
             f"{reader.size - end} stray bytes follow the tensors", path=reader.origin
@@ -149,12 +151,12 @@ def _check_size(reader: Reader, tensors: dict[str, TensorInfo], offsets: dict[st
         raise CorruptCheckpointError(message, path=reader.origin, tensors=lost)
 
 
-def write_safetensors(writer: Writer, source: TensorSource, metadata: Mapping[str, str]) -> str:
+def write_safetensors(writer: FileWriter, source: TensorSource, metadata: Mapping[str, str]) -> str:
     """Write every tensor of a source, whole, in bounded memory. Returns the file's seal."""
     # With the widest elements first, every tensor is aligned and there are no gaps.
     tensors = source.tensors
     names = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)
-    header = _Header({name: tensors[name] for name in names}, metadata)
+    header = _SafetensorsHeader({name: tensors[name] for name in names}, metadata)
     work = list(batches(source, names))
     checksums: dict[int, list[int]] = {}
     seekable = writer if isinstance(writer, SeekableWriter) else None
@@ -176,7 +178,7 @@ def write_safetensors(writer: Writer, source: TensorSource, metadata: Mapping[st
     return document[len(_OPENING) :][: len(PLACEHOLDER)].decode()
 
 
-class _Header:
+class _SafetensorsHeader:
     """A header whose size is known before its checksums are."""
 
     def __init__(self, tensors: dict[str, TensorInfo], metadata: Mapping[str, str]) -> None:
@@ -184,7 +186,7 @@ class _Header:
             raise UsageError(f"safetensors reserves the name {METADATA!r}. Rename that tensor.")
         sizes = [info.nbytes for info in tensors.values()]
         entries = {
-            name: _Entry(_CODES[info.dtype], info.shape, (end - info.nbytes, end))
+            name: _HeaderEntry(_CODES[info.dtype], info.shape, (end - info.nbytes, end))
             if info.dtype in _CODES
             else _stand_in(info, end)
             for (name, info), end in zip(tensors.items(), accumulate(sizes), strict=True)
@@ -210,9 +212,9 @@ class _Header:
         return seal(self._document.replace(field, field + digits, 1) + self._padding, _OPENING)
 
 
-def _stand_in(info: TensorInfo, end: int) -> _Entry:
+def _stand_in(info: TensorInfo, end: int) -> _HeaderEntry:
     """The entry for a type that safetensors lacks: the same bytes, under a type that it has."""
     span = (end - info.nbytes, end)
     if info.dtype.name == "complex128":
-        return _Entry("F64", (*info.shape, 2), span)
-    return _Entry(_CODES[DTYPES[info.dtype.carrier.name]], info.shape, span)
+        return _HeaderEntry("F64", (*info.shape, 2), span)
+    return _HeaderEntry(_CODES[DTYPES[info.dtype.carrier.name]], info.shape, span)

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 MAX_DOCUMENT_BYTES = 100_000_000
 
-_IMPOSTORS = {
+_OTHER_FILE_TYPES = {
     rb"(\xef\xbb\xbf)?version https://git-lfs": "a Git LFS pointer, not the file itself. Run `git lfs pull`.",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html|head|body)": (
         "an HTML page, most likely an error or a login page from a download. Download the file again."
@@ -34,7 +34,7 @@ def unknown_file(head: bytes, path: object) -> EndosporeError:
     """The error for a file in no known format, saying what it is instead where that can be told."""
     if not head:
         return CorruptCheckpointError("the file is empty", path=path)
-    for pattern, what in _IMPOSTORS.items():
+    for pattern, what in _OTHER_FILE_TYPES.items():
         if re.match(pattern, head):
             return UnknownFormatError(f"this is {what}", path=path)
     if b'"weight_map"' in head:
@@ -62,7 +62,7 @@ def read_document(location: Location, what: str) -> bytes:
             message = f"it has {reader.size} bytes, and the limit for the {what} is {MAX_DOCUMENT_BYTES}"
             raise CorruptCheckpointError(message, path=location)
         document = bytes(reader.read(0, reader.size))
-    if not document or any(re.match(pattern, document) for pattern in _IMPOSTORS):
+    if not document or any(re.match(pattern, document) for pattern in _OTHER_FILE_TYPES):
         raise unknown_file(document, location)
     return document
 

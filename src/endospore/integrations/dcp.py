@@ -27,10 +27,10 @@ from endospore.checkpoint.merge import require_complete
 from endospore.errors import StorageError, UnsupportedValueError, UsageError
 from endospore.formats.native.codec import encode_tree
 from endospore.formats.native.folder import sweep
-from endospore.formats.native.manifest import Manifest, Placement, ShardFile, shard_name, write_manifest
+from endospore.formats.native.manifest import Manifest, ShardFile, TensorPlacement, shard_name, write_manifest
 from endospore.formats.options import Options
 from endospore.formats.safetensors import write_safetensors
-from endospore.formats.torch.dcp import items, nested
+from endospore.formats.torch.dcp_folder import items, nested
 from endospore.pytorch.state.capture import capture
 from endospore.pytorch.state.restore import restore
 from endospore.pytorch.state.tensors import FROM_TORCH, as_array, as_tensor, is_in_host_memory, torch_dtype
@@ -40,14 +40,14 @@ from endospore.storage.location import Location, PathLike
 from endospore.tensors import tree
 from endospore.tensors.assembly import Assembly, Part
 from endospore.tensors.region import Region
-from endospore.tensors.source import Contents, Read, TensorInfo, TensorRef, plan_reads
+from endospore.tensors.tensor_source import Contents, Read, TensorInfo, TensorRef, plan_reads
 
 __all__ = ["StorageReader", "StorageWriter"]
 
 _LOCK_WAIT_S = 60.0
 
 
-class _Storage:
+class _StorageBase:
     def __init__(self, path: PathLike | None = None, *, key: bytes | None = None) -> None:
         self._path, self._options = path, Options(key=key)
 
@@ -74,7 +74,7 @@ class _Written:
     tensors: dict[str, tuple[TensorInfo, str]]
 
 
-class StorageWriter(_Storage, storage.StorageWriter):
+class StorageWriter(_StorageBase, storage.StorageWriter):
     """Writes a checkpoint folder of ours: checksummed, free of pickles, and replaced atomically.
 
     The path may be an object store's URL, and `key` encrypts.
@@ -166,7 +166,7 @@ def _manifest(metadata: described.Metadata, results: list[storage.WriteResult]) 
     tensors = {}
     for name, whole in wholes.items():
         require_complete(name, info := TensorInfo(whole.dtype, whole.shape, tuple(shards[name])))
-        tensors[name] = Placement.at(info, list(shards[name].values()))
+        tensors[name] = TensorPlacement.at(info, list(shards[name].values()))
     paths = metadata.planner_data if isinstance(metadata.planner_data, dict) else {}
     state = nested([(paths.get(name, (name,)), nodes[name]) for name in {**paths, **nodes} if name in nodes])
     return Manifest(
@@ -174,7 +174,7 @@ def _manifest(metadata: described.Metadata, results: list[storage.WriteResult]) 
     )
 
 
-class StorageReader(_Storage, storage.StorageReader):
+class StorageReader(_StorageBase, storage.StorageReader):
     """Gives DCP any checkpoint that `endospore.load` reads, verified as it is read, with no pickle run."""
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> described.Metadata:

@@ -17,16 +17,16 @@ from typing import Any
 
 import msgspec
 
+from endospore.api.checkpoint_series import Checkpoints
 from endospore.api.loading import load, open_selected
-from endospore.api.series import Checkpoints
-from endospore.checkpoint.team import TIMEOUT_S
+from endospore.checkpoint.save_group import TIMEOUT_S
 from endospore.errors import EndosporeError
 from endospore.formats.options import Options
 from endospore.recovery.state import job_state
 from endospore.recovery.state.job_state import JOB_KEY
 from endospore.recovery.state.records import Record
 from endospore.storage.locate import locate
-from endospore.tensors.source import Contents
+from endospore.tensors.tensor_source import Contents
 from endospore.tensors.tree import canonical
 
 #: By library: the function that takes a `Saved`, writes the library's checkpoint and returns its path.

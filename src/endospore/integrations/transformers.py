@@ -19,21 +19,21 @@ import msgspec
 
 from endospore.api import live
 from endospore.api.loading import load_into, open_selected
-from endospore.api.saving import Save
+from endospore.api.saving import PreparedSave
 from endospore.api.verifying import verify
 from endospore.checkpoint.commit import Destination
 from endospore.checkpoint.pending import PendingSave
+from endospore.checkpoint.save_group import TIMEOUT_S
 from endospore.checkpoint.selection import Selection
-from endospore.checkpoint.team import TIMEOUT_S
 from endospore.errors import CheckpointError, CorruptCheckpointError
-from endospore.formats.huggingface.writer import write_huggingface
+from endospore.formats.huggingface.hf_writer import write_huggingface
 from endospore.formats.native.file import write_file
 from endospore.formats.options import Options
 from endospore.pytorch.state import generators
 from endospore.recovery.rpc.environment import Environment
 from endospore.storage.locate import locate
 from endospore.storage.location import Location
-from endospore.tensors.source import Contents
+from endospore.tensors.tensor_source import Contents
 from endospore.tensors.tree import canonical
 from endospore.train.extras import needs
 from endospore.train.ranks import is_sharded
@@ -130,7 +130,9 @@ class Trainer(transformers.Trainer):
         state = {"version": VERSION, **self._weights(), **self._training_state()}
         sink = partial(_publish, self.args.save_total_limit, self.state.best_model_checkpoint)
         destination = Destination(location=locate(folder), options=Options(), sink=sink)
-        self._saves.pending = Save(state, destination, live.current_team(), Selection(), TIMEOUT_S).start()
+        self._saves.pending = PreparedSave(
+            state, destination, live.current_save_group(), Selection(), TIMEOUT_S
+        ).start()
         listeners = (type(callback).on_save for callback in self.callback_handler.callbacks)
         is_expected = self.args.push_to_hub or any(hook is not TrainerCallback.on_save for hook in listeners)
         # Where a worker is replaced, the run goes on from a later step and would not make this save again.

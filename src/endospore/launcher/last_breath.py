@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from endospore.api.series import Checkpoints
+from endospore.api.checkpoint_series import Checkpoints
 from endospore.launcher.node import Node
 from endospore.recovery.hostmem.placement import Placement
 

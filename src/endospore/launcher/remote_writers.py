@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from endospore.checkpoint.writer import Obey
+from endospore.checkpoint.shard_writer import RequestHandler
 from endospore.errors import RecoveryError
 from endospore.recovery.hostmem.mirror import RemoteSlotStore
 from endospore.recovery.hostmem.placement import NodeSlot, Placement
@@ -53,7 +53,7 @@ class _RemoteWriters:
     ) -> None:
         self._stack, self._placement, self._token, self._timeout_s = stack, placement, token, timeout_s
 
-    def open(self, request: WriteRequest) -> Obey | None:
+    def open(self, request: WriteRequest) -> RequestHandler | None:
         """A writer on the rank's own node, or else on its buddy. None if neither has the snapshot whole."""
         for node in (self._placement.home(request.rank), self._placement.buddy(request.rank)):
             with contextlib.suppress(OSError, RecoveryError):
@@ -61,7 +61,7 @@ class _RemoteWriters:
                     return writer
         return None
 
-    def _open_on(self, node: NodeSlot, request: WriteRequest) -> Obey | None:
+    def _open_on(self, node: NodeSlot, request: WriteRequest) -> RequestHandler | None:
         channel = Channel.dial(node.address, self._token, Fragment, timeout_s=self._timeout_s)
         self._stack.callback(channel.socket.close)
 
@@ -81,7 +81,7 @@ class _RemoteWriters:
 
 def serve_writer(channel: Channel[Any], slots: Mapping[int, MemorySlots], silence_s: float) -> None:
     """Answer a `WriteRequest` and then its orders, from one node's slots, until the peer hangs up."""
-    writer: Obey | None = None
+    writer: RequestHandler | None = None
 
     def answer(data: bytes) -> _Reply:
         nonlocal writer

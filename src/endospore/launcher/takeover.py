@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
-from endospore.api.series import Checkpoints
+from endospore.api.checkpoint_series import Checkpoints
 from endospore.errors import CheckpointError
 from endospore.launcher.config import LaunchConfig
 from endospore.launcher.head_search import Claim

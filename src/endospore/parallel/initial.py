@@ -15,7 +15,7 @@ from endospore.pytorch.state import dtensor, training
 from endospore.pytorch.state.tensors import FROM_TORCH
 from endospore.pytorch.tracing.recording import Write, recording
 from endospore.tensors.region import regions_of_span
-from endospore.tensors.source import whole_tensor
+from endospore.tensors.tensor_source import whole_tensor
 
 Init: TypeAlias = "Callable[[nn.Module], object] | bool"
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from endospore.api.loading import open_selected
-from endospore.checkpoint.report import LoadReport
+from endospore.checkpoint.load_report import LoadReport
 from endospore.checkpoint.selection import Rename, Select, Selection
 from endospore.formats.options import Options
 from endospore.parallel import ranks
@@ -22,7 +22,7 @@ from endospore.storage.locate import locate
 from endospore.storage.location import PathLike
 from endospore.tensors.dtypes import Array
 from endospore.tensors.region import Region
-from endospore.tensors.source import plan_reads, require_cover
+from endospore.tensors.tensor_source import plan_reads, require_cover
 
 _PIECE_BYTES = 8 << 20
 

@@ -10,8 +10,8 @@ import numpy as np
 from torch import nn
 
 from endospore.errors import UsageError
-from endospore.formats.mindspore.layout import TensorLayout
 from endospore.formats.mindspore.strategy import Strategy, write_strategy
+from endospore.formats.mindspore.tensor_layout import TensorLayout
 from endospore.parallel import ranks
 from endospore.parallel.replicas import Slice, state_tensors, survey
 from endospore.storage.locate import locate

@@ -17,7 +17,7 @@ from typing import Any, Self, TypeVar
 import torch
 import torch.distributed as dist
 
-from endospore.api.series import Checkpoints
+from endospore.api.checkpoint_series import Checkpoints
 from endospore.diagnostics.dryrun.switch import current_rehearsal
 from endospore.errors import EndosporeError, RecoveryError, UsageError
 from endospore.pytorch.activity import watching_debugger

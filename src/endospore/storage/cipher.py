@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from zlib_ng.zlib_ng import crc32
 
 from endospore.errors import CorruptCheckpointError, UnknownFormatError, UsageError, WrongKeyError
-from endospore.storage.location import Buffer, Location, Reader, Writer, byte_view
+from endospore.storage.location import Buffer, FileReader, FileWriter, Location, byte_view
 
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -38,11 +38,11 @@ def is_encrypted(head: bytes | bytearray) -> bool:
     return head[:8] == MAGIC[:8] or head[8:16] == MAGIC[8:]
 
 
-def open_file(location: Location, key: bytes | None) -> Reader:
+def open_file(location: Location, key: bytes | None) -> FileReader:
     return decrypted(location.open(), key)
 
 
-def decrypted(reader: Reader, key: bytes | None) -> Reader:
+def decrypted(reader: FileReader, key: bytes | None) -> FileReader:
     """Takes over a file, which must be encrypted if, and only if, a key is given."""
     path = reader.origin
     try:
@@ -62,7 +62,7 @@ def decrypted(reader: Reader, key: bytes | None) -> Reader:
         raise
 
 
-def create_file(location: Location, key: bytes | None) -> Writer:
+def create_file(location: Location, key: bytes | None) -> FileWriter:
     """Begin a file, encrypted if a key is given."""
     return location.create() if key is None else _EncryptingWriter(location, key)
 
@@ -80,7 +80,7 @@ def _nonce(index: int, role: int) -> bytes:
     return struct.pack("<QI", index, role)
 
 
-class _EncryptingWriter(Writer):
+class _EncryptingWriter(FileWriter):
     def __init__(self, location: Location, key: bytes) -> None:
         salt = os.urandom(32)
         self._cipher = _file_cipher(key, salt)
@@ -123,8 +123,8 @@ class _EncryptingWriter(Writer):
         self._inner.abort()
 
 
-class _DecryptingReader(Reader):
-    def __init__(self, inner: Reader, key: bytes) -> None:
+class _DecryptingReader(FileReader):
+    def __init__(self, inner: FileReader, key: bytes) -> None:
         self.origin = inner.origin
         self.request_bytes = inner.request_bytes
         self._inner = inner

@@ -35,7 +35,7 @@ class VersionedLocation(Location):
         """Write it if it still has that version, or for None if it does not exist. Otherwise do nothing."""
 
 
-class _Holder(msgspec.Struct):
+class _LeaseOwner(msgspec.Struct):
     token: str = ""
     host: str = ""
     pid: int = 0
@@ -47,7 +47,7 @@ class _Holder(msgspec.Struct):
 class Lease:
     def __init__(self, location: VersionedLocation, *, wait_s: float) -> None:
         self._location = location
-        self._me = _Holder(os.urandom(16).hex(), platform.node(), os.getpid(), _pid_space())
+        self._me = _LeaseOwner(os.urandom(16).hex(), platform.node(), os.getpid(), _pid_space())
         self._acquire(wait_s)
         stop = threading.Event()
         self._stop = weakref.finalize(self, stop.set)
@@ -91,7 +91,7 @@ class Lease:
             self._location.delete()
 
 
-def _renew(location: VersionedLocation, me: _Holder, stop: threading.Event) -> None:
+def _renew(location: VersionedLocation, me: _LeaseOwner, stop: threading.Event) -> None:
     while not stop.wait(LEASE_S / _RENEWALS):
         with contextlib.suppress(CheckpointError):  # the next turn tries again
             found = location.read_version()
@@ -101,11 +101,11 @@ def _renew(location: VersionedLocation, me: _Holder, stop: threading.Event) -> N
             location.swap(msgspec.json.encode(me), found[1])
 
 
-def _parse(data: bytes) -> _Holder:
+def _parse(data: bytes) -> _LeaseOwner:
     try:
-        return msgspec.json.decode(data, type=_Holder)
+        return msgspec.json.decode(data, type=_LeaseOwner)
     except (ValueError, RecursionError):
-        return _Holder()
+        return _LeaseOwner()
 
 
 def _pid_space() -> str:
@@ -116,7 +116,7 @@ def _pid_space() -> str:
         return ""
 
 
-def _is_dead(holder: _Holder) -> bool:
+def _is_dead(holder: _LeaseOwner) -> bool:
     """Whether the holder was a process beside this one, and is gone. That spares waiting for the lease."""
     return (
         bool(holder.pid_space)

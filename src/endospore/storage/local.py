@@ -18,7 +18,7 @@ from endospore.errors import CheckpointError, CheckpointNotFoundError, StorageEr
 from endospore.storage import syscalls
 from endospore.storage.direct import DirectFile
 from endospore.storage.filelock import FileLock, create_locked, remove_if_abandoned
-from endospore.storage.location import LOCK_NAME, Buffer, Location, Lock, Reader, SeekableWriter
+from endospore.storage.location import LOCK_NAME, Buffer, FileReader, Location, Lock, SeekableWriter
 
 T = TypeVar("T")
 
@@ -68,7 +68,7 @@ class LocalLocation(Location):
             return sorted(_look_up(os.listdir, self.path))
         return []
 
-    def open(self) -> Reader:
+    def open(self) -> FileReader:
         with _reporting("read it", self):
             return _LocalReader(self.path)
 
@@ -127,7 +127,7 @@ def _remove_abandoned(folder: Path, *, prefix: str) -> None:
             remove_if_abandoned(folder / name)
 
 
-class _LocalReader(Reader):
+class _LocalReader(FileReader):
     def __init__(self, path: Path) -> None:
         self.origin = str(path)
         # Without O_NONBLOCK, opening a named pipe would wait for ever.

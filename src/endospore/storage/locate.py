@@ -20,7 +20,7 @@ def locate(path: PathLike) -> Location:
     if re.match(r"(s3a?|gs|az|abfss?):/[^/]", text):
         raise UsageError(f"{text!r} looks like a URL that pathlib has shortened. Pass URLs as str.")
     if re.match(r"[A-Za-z][A-Za-z0-9+]+://", text):
-        from endospore.storage.objects import ObjectLocation  # slow to import
+        from endospore.storage.object_store import ObjectLocation  # slow to import
 
         return ObjectLocation.from_url(text)
     return LocalLocation(os.path.expanduser(text))  # noqa: PTH111 (pathlib's raises for a file named "~x")

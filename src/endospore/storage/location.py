@@ -25,7 +25,7 @@ def byte_view(buffer: Buffer) -> memoryview:
     return buffer if isinstance(buffer, memoryview) else as_bytes(buffer)
 
 
-class Reader(ABC):
+class FileReader(ABC):
     """An open file. Several threads may read from it at once."""
 
     #: The path, for messages.
@@ -65,7 +65,7 @@ class Reader(ABC):
         self.close()
 
 
-class Writer(ABC):
+class FileWriter(ABC):
     """A file in the making. It takes its name, whole and durable, when the `with` ends without an error."""
 
     def expect(self, nbytes: int) -> None:  # noqa: B027 (only an upload needs to know)
@@ -100,7 +100,7 @@ class Writer(ABC):
                 self.abort()
 
 
-class SeekableWriter(Writer):
+class SeekableWriter(FileWriter):
     """A writer that can be filled in any order, by several threads at once."""
 
     @abstractmethod
@@ -140,10 +140,10 @@ class Location(ABC):
         """The sorted names of the files and folders directly inside; none if there is no such folder."""
 
     @abstractmethod
-    def open(self) -> Reader: ...
+    def open(self) -> FileReader: ...
 
     @abstractmethod
-    def create(self) -> Writer:
+    def create(self) -> FileWriter:
         """Begin a file that will replace this one atomically. Missing folders are made."""
 
     @abstractmethod

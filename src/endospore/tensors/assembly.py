@@ -11,7 +11,7 @@ import msgspec
 
 from endospore.tensors.dtypes import Array
 from endospore.tensors.region import Region, Shape
-from endospore.tensors.source import Read, TensorInfo, TensorSource
+from endospore.tensors.tensor_source import Read, TensorInfo, TensorSource
 
 
 class Part(msgspec.Struct, frozen=True):

@@ -9,7 +9,7 @@ import numpy as np
 
 from endospore.errors import CheckpointError, UsageError
 from endospore.tensors.dtypes import DTYPES, DType
-from endospore.tensors.source import Read, TensorSource
+from endospore.tensors.tensor_source import Read, TensorSource
 
 _ABBREVIATIONS = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from endospore.tensors.dtypes import Array
-from endospore.tensors.source import Read, TensorInfo, TensorSource
+from endospore.tensors.tensor_source import Read, TensorInfo, TensorSource
 from endospore.tensors.threads import for_each
 
 _ALIGNMENT = 64

@@ -6,13 +6,13 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from endospore.tensors.source import Read, TensorSource
+from endospore.tensors.tensor_source import Read, TensorSource
 
 #: Called with the bytes done and the bytes known to be due, from any thread but one at a time.
 Progress: TypeAlias = Callable[[int, int], object]
 
 
-class Meter:
+class ProgressMeter:
     """All of a watched source is due. What is read again, as for a replica, adds to that."""
 
     def __init__(self, report: Progress) -> None:
@@ -21,7 +21,7 @@ class Meter:
         self._left: dict[TensorSource, dict[str, int]] = {}
 
     def watch(self, source: TensorSource) -> TensorSource:
-        watched = _Watched(source, self._count)
+        watched = _MeteredSource(source, self._count)
         with self._lock:
             self._left[watched] = {name: info.nbytes for name, info in source.tensors.items()}
             self._due += sum(self._left[watched].values())
@@ -44,7 +44,7 @@ class Meter:
             self._report(self._done, self._due)
 
 
-class _Watched(TensorSource):
+class _MeteredSource(TensorSource):
     def __init__(self, source: TensorSource, count: Callable[[TensorSource, Sequence[Read]], None]) -> None:
         self.tensors, self.origin = source.tensors, source.origin
         self._source, self._count = source, count
@@ -55,4 +55,4 @@ class _Watched(TensorSource):
 
 
 def metered(source: TensorSource, report: Progress | None) -> TensorSource:
-    return source if report is None else Meter(report).watch(source)
+    return source if report is None else ProgressMeter(report).watch(source)

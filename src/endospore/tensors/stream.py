@@ -9,7 +9,7 @@ import numpy as np
 
 from endospore.tensors.dtypes import Array
 from endospore.tensors.region import Region, regions_of_span
-from endospore.tensors.source import Read, TensorInfo, TensorSource, plan_reads
+from endospore.tensors.tensor_source import Read, TensorInfo, TensorSource, plan_reads
 
 BATCH_BYTES = 4 << 20
 _BATCH_TENSORS = 1000

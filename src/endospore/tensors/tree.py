@@ -13,16 +13,16 @@ from typing import Any, Literal, TypeAlias
 import msgspec
 
 from endospore.tensors.assembly import renamed
-from endospore.tensors.source import Contents, TensorRef
+from endospore.tensors.tensor_source import Contents, TensorRef
 
 Path: TypeAlias = tuple[Any, ...]
 
 MAX_DEPTH = 64
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 SEQUENCES = frozenset({list, tuple, deque})
-#: The kinds of `Record` that stand for one tensor.
+#: The kinds of `ObjectNode` that stand for one tensor.
 COMPOSITE_TENSORS = ("sparse", "quantized", "nested", "meta")
-RECORDS = (*COMPOSITE_TENSORS, "namespace", "dataclass", "foreign")
+OBJECT_KINDS = (*COMPOSITE_TENSORS, "namespace", "dataclass", "foreign")
 
 
 class Symbol(msgspec.Struct, frozen=True, gc=False):
@@ -43,8 +43,8 @@ class Symbol(msgspec.Struct, frozen=True, gc=False):
         return repr(self.name)
 
 
-class Record(dict[Any, Any]):
-    """An object as a branch of its parts. `kind` is one of `RECORDS`; a `foreign` one came from a pickle."""
+class ObjectNode(dict[Any, Any]):
+    """An object as a dict of its parts. `kind` is one of `OBJECT_KINDS`; `foreign` is from a pickle."""
 
     __slots__ = ("class_name", "kind")
 
@@ -53,11 +53,11 @@ class Record(dict[Any, Any]):
         self.kind, self.class_name = kind, class_name
 
 
-MAPPINGS = frozenset({dict, OrderedDict, Counter, Record})
+MAPPINGS = frozenset({dict, OrderedDict, Counter, ObjectNode})
 
 
 def is_composite_tensor(node: Any) -> bool:
-    return type(node) is Record and node.kind in COMPOSITE_TENSORS
+    return type(node) is ObjectNode and node.kind in COMPOSITE_TENSORS
 
 
 def join(name: str, key: object) -> str:
@@ -128,15 +128,17 @@ def unique(name: str, taken: Mapping[str, object]) -> str:
 
 def like(node: Any, items: Any) -> Any:
     """A container of the same type as `node`, from a dict or a list of items."""
-    if type(node) is Record:
-        return Record(node.kind, items, node.class_name)
+    if type(node) is ObjectNode:
+        return ObjectNode(node.kind, items, node.class_name)
     if type(node) is type(items):
         return items
     return deque(items, node.maxlen) if type(node) is deque else type(node)(items)
 
 
-def transform(node: Any, change: Callable[[Any], Any], finish: Callable[[Record], Any] | None = None) -> Any:
-    """A copy of a tree with each `TensorRef` and `Symbol` changed, and each `Record` finished."""
+def transform(
+    node: Any, change: Callable[[Any], Any], finish: Callable[[ObjectNode], Any] | None = None
+) -> Any:
+    """A copy of a tree with each `TensorRef` and `Symbol` changed, and each `ObjectNode` finished."""
     kind = type(node)
     if kind is TensorRef or kind is Symbol:
         return change(node)
@@ -145,7 +147,7 @@ def transform(node: Any, change: Callable[[Any], Any], finish: Callable[[Record]
             key if type(key) is str else transform(key, change): transform(child, change, finish)
             for key, child in node.items()
         }
-        return finish(like(node, items)) if finish and kind is Record else like(node, items)
+        return finish(like(node, items)) if finish and kind is ObjectNode else like(node, items)
     if kind in SEQUENCES or kind is set or kind is frozenset:
         return like(
             node, list(node) if is_flat(node) else [transform(child, change, finish) for child in node]
@@ -166,7 +168,7 @@ def foreign_objects(root: Any) -> dict[str, str]:
     """The class of each outermost object that came from a pickle as data, by its name."""
 
     def is_foreign(node: Any) -> bool:
-        return type(node) is Record and node.kind == "foreign"
+        return type(node) is ObjectNode and node.kind == "foreign"
 
     return {name_of(path): node.class_name for path, node in units(root, is_foreign) if is_foreign(node)}
 

@@ -7,7 +7,7 @@ from operator import add
 
 from endospore.tensors.dtypes import Array
 from endospore.tensors.region import Region, pack_grid
-from endospore.tensors.source import Read, TensorSource, plan_reads, whole_tensor
+from endospore.tensors.tensor_source import Read, TensorSource, plan_reads, whole_tensor
 
 
 class Windows(TensorSource):

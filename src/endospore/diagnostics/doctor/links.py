@@ -20,7 +20,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from endospore.checkpoint.team import Team
+from endospore.checkpoint.save_group import SaveGroup
 from endospore.diagnostics.doctor.health import Check
 
 Pair = tuple[int, int]
@@ -42,10 +42,10 @@ class _Trial(NamedTuple):
     error: str = ""
 
 
-def share(team: Team, mine: object, kind: Any, timeout_s: float) -> list[Any]:
+def share(save_group: SaveGroup, mine: object, kind: Any, timeout_s: float) -> list[Any]:
     """Every rank's value, on every rank."""
-    meeting = team.meet("test the hardware", timeout_s=timeout_s)
-    packed = meeting.round(lambda: msgspec.json.encode(mine), lambda all_: b"[" + b",".join(all_) + b"]")
+    exchange = save_group.new_exchange("test the hardware", timeout_s=timeout_s)
+    packed = exchange.round(lambda: msgspec.json.encode(mine), lambda all_: b"[" + b",".join(all_) + b"]")
     found: list[Any] = msgspec.json.decode(packed, type=list[kind])
     return found
 
@@ -78,12 +78,16 @@ def in_rounds(pairs: Sequence[Pair]) -> list[Pair]:
     return sorted(pairs, key=rounds.__getitem__)
 
 
-def check_links(team: Team, device: torch.device, timeout_s: float) -> list[Check]:
-    hosts: list[str] = share(team, socket.gethostname(), str, timeout_s)
+def check_links(save_group: SaveGroup, device: torch.device, timeout_s: float) -> list[Check]:
+    hosts: list[str] = share(save_group, socket.gethostname(), str, timeout_s)
 
     def measure(pairs: Sequence[Pair], trips: int) -> list[_Trial]:
-        mine = [_exchange(pair, team.rank, device, trips, timeout_s) for pair in pairs if team.rank in pair]
-        return [trial for theirs in share(team, mine, list[_Trial], 2 * timeout_s) for trial in theirs]
+        mine = [
+            _exchange(pair, save_group.rank, device, trips, timeout_s)
+            for pair in pairs
+            if save_group.rank in pair
+        ]
+        return [trial for theirs in share(save_group, mine, list[_Trial], 2 * timeout_s) for trial in theirs]
 
     trials = measure(in_rounds(choose_pairs(hosts)), _TRIPS)
     if not any(trial.error for trial in trials):

@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from endospore.api.live import current_team
+from endospore.api.live import current_save_group
 from endospore.diagnostics.doctor import compute, counters, files, links, memory
 from endospore.diagnostics.doctor.health import Check, Faulty, Health, run_check
 from endospore.errors import RankTimeoutError, UsageError
@@ -183,15 +183,17 @@ def _counters(units: list[tuple[str, int]]) -> Iterator[Check]:
 
 
 def _with_links(local: list[Check], timeout_s: float) -> list[Check]:
-    team = current_team()
-    if team.size == 1:
+    save_group = current_save_group()
+    if save_group.size == 1:
         return [*local, Check(name="links", target="this rank", status="skipped", detail="it has no peers")]
     mine = [
-        replace(check, target=f"{check.target} of rank {team.rank} ({socket.gethostname()})")
+        replace(check, target=f"{check.target} of rank {save_group.rank} ({socket.gethostname()})")
         for check in local
     ]
     try:
-        everyone = [check for theirs in links.share(team, mine, list[Check], timeout_s) for check in theirs]
-        return [*everyone, *links.check_links(team, training_device(), timeout_s)]
+        everyone = [
+            check for theirs in links.share(save_group, mine, list[Check], timeout_s) for check in theirs
+        ]
+        return [*everyone, *links.check_links(save_group, training_device(), timeout_s)]
     except RankTimeoutError as error:
         return [*mine, Check(name="links", target="this job", status="could-not-run", detail=str(error))]

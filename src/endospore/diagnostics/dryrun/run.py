@@ -16,9 +16,9 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
-from endospore.api import loading, saving, series
-from endospore.checkpoint.report import LoadReport
-from endospore.checkpoint.team import Team, install_team
+from endospore.api import checkpoint_series, loading, saving
+from endospore.checkpoint.load_report import LoadReport
+from endospore.checkpoint.save_group import SaveGroup, install_save_group
 from endospore.diagnostics.dryrun import switch
 from endospore.diagnostics.dryrun.meter import Enough, Meter
 from endospore.diagnostics.dryrun.report import DryRunReport
@@ -88,9 +88,9 @@ def _without_checkpoints() -> Iterator[None]:
     """A save would put nonsense in the place of real work, and a load would fill the memory."""
     saved = SimpleNamespace(wait_staged=answer(None), result=answer(None), done=answer(True))
     skipped: dict[object, dict[str, Any]] = {
-        saving.Save: {"__init__": None, "run": None, "start": saved},
+        saving.PreparedSave: {"__init__": None, "run": None, "start": saved},
         loading: {"fill": LoadReport()},
-        series.Checkpoints: {
+        checkpoint_series.Checkpoints: {
             "resume": None,
             "save": None,
             "save_async": saved,
@@ -106,6 +106,6 @@ def _without_checkpoints() -> Iterator[None]:
                 stack.enter_context(mock.patch.object(owner, name, answer(result)))
         with contextlib.suppress(ImportError):
             stack.enter_context(mock.patch("safetensors.torch.save_file", answer(None)))
-        install_team(Team.alone())
-        stack.callback(install_team, None)
+        install_save_group(SaveGroup.alone())
+        stack.callback(install_save_group, None)
         yield

@@ -22,7 +22,7 @@ from endospore.diagnostics.order.trace import (
     shared_side,
 )
 from endospore.diagnostics.sources import is_library
-from endospore.formats.torch.pickles import DICT, Call, read_pickle
+from endospore.formats.torch.pickles import DICT, PickleCall, read_pickle
 from endospore.host.cpulists import format_cpus, parse_cpus
 
 _MOST_VALUES = 20_000_000  # A few bytes of pickle can describe a vast tree, by sharing its branches.
@@ -76,7 +76,7 @@ def _plain(value: Any, budget: list[int]) -> Any:
     budget[0] -= 1
     if budget[0] < 0:
         raise ValueError(f"it holds more than {_MOST_VALUES} values, which is the limit")
-    if isinstance(value, Call) and value.function == DICT:
+    if isinstance(value, PickleCall) and value.function == DICT:
         return {key: _plain(item, budget) for key, item in value.pairs if isinstance(key, str)}
     return [_plain(item, budget) for item in value] if isinstance(value, list | tuple) else value
 

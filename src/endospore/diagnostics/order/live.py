@@ -14,7 +14,7 @@ from typing import Self
 import msgspec
 import torch.distributed as dist
 
-from endospore.api.live import current_team
+from endospore.api.live import current_save_group
 from endospore.diagnostics.order import hangs
 from endospore.diagnostics.order.check import check_traces
 from endospore.diagnostics.order.records import RecordWriter
@@ -68,13 +68,15 @@ class Recording:
 
         The ranks meet through the store, so it does not matter what state the groups are in.
         """
-        team = current_team()
+        save_group = current_save_group()
 
         def decide(packed: list[bytes]) -> bytes:
-            traces = dict(zip(team.ranks, map(hangs.unpack, packed), strict=True))
+            traces = dict(zip(save_group.ranks, map(hangs.unpack, packed), strict=True))
             return msgspec.json.encode(check_traces(traces))
 
-        answer = team.meet("check the order of collectives", timeout_s=timeout_s).round(self._packed, decide)
+        answer = save_group.new_exchange("check the order of collectives", timeout_s=timeout_s).round(
+            self._packed, decide
+        )
         return msgspec.json.decode(answer, type=OrderReport)
 
     def close(self) -> None:

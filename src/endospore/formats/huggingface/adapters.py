@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from endospore.errors import UsageError
-from endospore.tensors.source import Contents
+from endospore.tensors.tensor_source import Contents
 from endospore.tensors.tree import canonical
 
 CONFIG = "adapter_config.json"

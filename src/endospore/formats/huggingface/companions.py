@@ -7,10 +7,10 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from endospore.formats.huggingface.layout import (
+from endospore.formats.huggingface.file_names import (
     SHARD,
     WeightsName,
-    entrance,
+    entry_file,
     has_components,
     subfolders,
     weights_name,
@@ -60,7 +60,7 @@ def companions(folder: Location, *, chosen: str | None = None, dtype: str | None
             found.files[f"{prefix}config.json"] = (
                 json.dumps(_retyped(config, dtype), indent=2).encode() + b"\n"
             )
-        file = chosen if chosen and not path else entrance(names)
+        file = chosen if chosen and not path else entry_file(names)
         if file or not (path or has_components(names)):
             name_there = weights_name(file or "") or _usual_name(location, names)
             if dtype and _TYPE_VARIANTS.get(name_there.variant or "", dtype) != dtype:

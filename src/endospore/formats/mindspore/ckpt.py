@@ -15,19 +15,19 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from endospore.errors import CorruptCheckpointError, UnknownFormatError
-from endospore.formats.checked import CheckedSource, Checksum, Tally
+from endospore.formats.checked import CheckedSource, ChecksummingReader, ExpectedChecksum
 from endospore.formats.framed import crc_of_blocks
 from endospore.formats.mindspore.detect import OUR_FIELD, OUR_MAGIC
+from endospore.formats.mindspore.protobuf import ProtoMessage, ProtoReader, payload
 from endospore.formats.mindspore.types import FROM_CKPT, MAP_PARTS
-from endospore.formats.mindspore.wire import Message, Wire, payload
 from endospore.formats.packed import PackedSource, block_count
-from endospore.formats.readers import Spliced
+from endospore.formats.readers import SplicedReader
 from endospore.formats.seal import check_version
 from endospore.formats.untrusted import MAX_DOCUMENT_BYTES, parsing
-from endospore.storage.location import Reader
+from endospore.storage.location import FileReader
 from endospore.tensors.assembly import Assembly, Part
 from endospore.tensors.region import Region, Shape
-from endospore.tensors.source import (
+from endospore.tensors.tensor_source import (
     MAX_DIMENSIONS,
     Contents,
     TensorInfo,
@@ -44,7 +44,7 @@ OPENING = struct.Struct("<BQ")
 
 
 @dataclass
-class _Stored:
+class _CkptTensor:
     """A tensor whose bytes may be spread over adjacent records."""
 
     name: str
@@ -58,11 +58,11 @@ class _Stored:
 
 
 @dataclass
-class _Walk:
+class _CkptIndex:
     """What one pass over the headers finds."""
 
     #: In the order of the file, with those that a later record has replaced.
-    stored: list[_Stored] = field(default_factory=list)
+    stored: list[_CkptTensor] = field(default_factory=list)
     #: For each name: the index of a tensor, or for a map parameter the three indices of each record.
     entries: dict[str, int | list[range]] = field(default_factory=dict)
     #: Records that MindSpore leaves out of its checksum when it writes them.
@@ -72,31 +72,31 @@ class _Walk:
     crc: int | None = None
 
 
-def read_ckpt(reader: Reader, *, verify: bool) -> tuple[Contents, bytes | None]:
+def read_ckpt(reader: FileReader, *, verify: bool) -> tuple[Contents, bytes | None]:
     """A file's records as a flat dict, and the state tree if we wrote one. The source takes the reader."""
     with parsing("checkpoint", reader.origin):
-        wire = Wire(reader, fields_per_message=2 * MAX_DIMENSIONS)
-        walk = _walk(wire)
-        tree = _check_opening(wire, walk)
-        return _contents(wire, walk, verify), tree
+        proto = ProtoReader(reader, fields_per_message=2 * MAX_DIMENSIONS)
+        walk = _walk(proto)
+        tree = _check_opening(proto, walk)
+        return _contents(proto, walk, verify), tree
 
 
-def _walk(wire: Wire) -> _Walk:
-    walk, size, previous = _Walk(), wire.reader.size, None
+def _walk(proto: ProtoReader) -> _CkptIndex:
+    walk, size, previous = _CkptIndex(), proto.reader.size, None
     while walk.end < size:
         start = walk.end
         if size - start == TRAILER_BYTES:
-            trailer = wire.data(range(start, size), TRAILER_BYTES)
+            trailer = proto.data(range(start, size), TRAILER_BYTES)
             if trailer.startswith(TRAILER_MAGIC):
                 walk.crc = int.from_bytes(trailer[len(TRAILER_MAGIC) :])
                 break
-        number, value, walk.end = wire.field(start, size)
+        number, value, walk.end = proto.field(start, size)
         if number == OUR_FIELD:
             walk.ours.append(payload(value))
             continue
         if number != 1:
             raise ValueError(f"byte {start} does not begin a record")
-        record = wire.message(value)
+        record = proto.message(value)
         name = record.text(1)
         _add(walk, name, record, continues=name == previous)
         if 3 in record or walk.stored[-1].type == "random_op":
@@ -105,9 +105,9 @@ def _walk(wire: Wire) -> _Walk:
     return walk
 
 
-def _add(walk: _Walk, name: str, record: Message, *, continues: bool) -> None:
+def _add(walk: _CkptIndex, name: str, record: ProtoMessage, *, continues: bool) -> None:
     tensors = record.message(3).messages(1) if 3 in record else [record.message(2)]
-    found = [_Stored(name, t.text(2), t.integers(1), [t.stretch(3)]) for t in tensors]
+    found = [_CkptTensor(name, t.text(2), t.integers(1), [t.stretch(3)]) for t in tensors]
     earlier, index = walk.entries[name] if continues else None, len(walk.stored)
     if 3 in record:
         if len(found) != len(MAP_PARTS) or isinstance(earlier, int):
@@ -128,57 +128,57 @@ def _add(walk: _Walk, name: str, record: Message, *, continues: bool) -> None:
         raise ValueError(f"the records of {name!r} differ in type or shape")
 
 
-def _check_opening(wire: Wire, walk: _Walk) -> bytes | None:
+def _check_opening(proto: ProtoReader, walk: _CkptIndex) -> bytes | None:
     """If the file is ours, check its length and return its state tree."""
-    opening = wire.data(walk.ours[0], MAX_DOCUMENT_BYTES) if walk.ours else b""
+    opening = proto.data(walk.ours[0], MAX_DOCUMENT_BYTES) if walk.ours else b""
     if not opening.startswith(OUR_MAGIC) or len(opening) < len(OUR_MAGIC) + OPENING.size:
         walk.ours.clear()
         return None
     version, length = OPENING.unpack_from(opening, len(OUR_MAGIC))
-    if length > wire.reader.size:
-        raise wire.reader.cut_short(length)
-    if length < wire.reader.size:
-        raise ValueError(f"{wire.reader.size - length} stray bytes follow its end")
-    if walk.crc is not None and not _sum_holds(wire, walk):
+    if length > proto.reader.size:
+        raise proto.reader.cut_short(length)
+    if length < proto.reader.size:
+        raise ValueError(f"{proto.reader.size - length} stray bytes follow its end")
+    if walk.crc is not None and not _sum_holds(proto, walk):
         raise ValueError("its names, shapes or plain values do not match its checksum")
-    check_version(version, path=wire.reader.origin)
+    check_version(version, path=proto.reader.origin)
     return opening[len(OUR_MAGIC) + OPENING.size :] or None
 
 
-def _has_blocks(stored: _Stored) -> bool:
+def _has_blocks(stored: _CkptTensor) -> bool:
     return stored.type in FROM_CKPT
 
 
-def _block_table(wire: Wire, walk: _Walk) -> list[int]:
+def _block_table(proto: ProtoReader, walk: _CkptIndex) -> list[int]:
     blocks = sum(
         block_count(len(s)) for stored in walk.stored if _has_blocks(stored) for s in stored.stretches
     )
-    table = wire.data(walk.ours[-1], MAX_DOCUMENT_BYTES)
+    table = proto.data(walk.ours[-1], MAX_DOCUMENT_BYTES)
     if len(walk.ours) != 2 or len(table) != 4 * blocks:
         raise ValueError(f"it lacks the checksums of its {blocks} blocks")
     checksums: list[int] = np.frombuffer(table, "<u4").tolist()
     return checksums
 
 
-def _sum_holds(wire: Wire, walk: _Walk) -> bool:
+def _sum_holds(proto: ProtoReader, walk: _CkptIndex) -> bool:
     """Rebuild the trailer from the table of blocks and all that lies between the tensors.
 
     That vouches for the headers and for the table without reading the tensors. Scalars are read, since
     they may be copies of plain values that nothing else will read.
     """
-    table = _block_table(wire, walk)
+    table = _block_table(proto, walk)
     crc = at = block = 0
     for stored in filter(_has_blocks, walk.stored):
         for stretch in stored.stretches:
             checksums = table[block : block + block_count(len(stretch))]
             block += len(checksums)
             if stored.dims:
-                crc = crc32(wire.data(range(at, stretch.start), 2 * MAX_DOCUMENT_BYTES), crc)
+                crc = crc32(proto.data(range(at, stretch.start), 2 * MAX_DOCUMENT_BYTES), crc)
                 crc, at = crc_of_blocks(crc, checksums, len(stretch)), stretch.stop
-    return crc32(wire.data(range(at, walk.end), 2 * MAX_DOCUMENT_BYTES), crc) == walk.crc
+    return crc32(proto.data(range(at, walk.end), 2 * MAX_DOCUMENT_BYTES), crc) == walk.crc
 
 
-def _info(stored: _Stored, path: str) -> TensorInfo:
+def _info(stored: _CkptTensor, path: str) -> TensorInfo:
     if stored.type not in FROM_CKPT:
         raise UnknownFormatError(f"{stored.name!r} has the unknown type {stored.type!r:.40}", path=path)
     dtype = FROM_CKPT[stored.type]
@@ -191,10 +191,10 @@ def _info(stored: _Stored, path: str) -> TensorInfo:
     return whole_tensor(dtype, shape)
 
 
-def _plain(wire: Wire, stored: _Stored) -> str | bytes:
+def _plain(proto: ProtoReader, stored: _CkptTensor) -> str | bytes:
     if stored.nbytes > MAX_DOCUMENT_BYTES:
         raise ValueError(f"{stored.name!r} has {stored.nbytes} bytes; the limit is {MAX_DOCUMENT_BYTES}")
-    data = b"".join(wire.data(stretch, MAX_DOCUMENT_BYTES) for stretch in stored.stretches)
+    data = b"".join(proto.data(stretch, MAX_DOCUMENT_BYTES) for stretch in stored.stretches)
     return data.decode("utf-32-le", "surrogatepass").rstrip("\0") if stored.type == "str" else data
 
 
@@ -210,8 +210,8 @@ def _joined(name: str, infos: list[TensorInfo]) -> TensorInfo:
     return TensorInfo(infos[0].dtype, (rows, *rest), tuple(shards))
 
 
-def _contents(wire: Wire, walk: _Walk, verify: bool) -> Contents:
-    path = wire.reader.origin
+def _contents(proto: ProtoReader, walk: _CkptIndex, verify: bool) -> Contents:
+    path = proto.reader.origin
     tree: dict[str, Any] = {}
     tensors: dict[str, TensorInfo] = {}
     #: What each shard is called in the packed source, and the index of its stored tensor.
@@ -227,36 +227,36 @@ def _contents(wire: Wire, walk: _Walk, verify: bool) -> Contents:
                     ref.name + "\0" * (n > 0) + str(n or ""): i for n, i in enumerate(indices)
                 }
         elif walk.stored[entry].type in ("str", "random_op"):
-            tree[name] = _plain(wire, walk.stored[entry])
+            tree[name] = _plain(proto, walk.stored[entry])
         else:
             tree[name], tensors[name] = TensorRef(name), _info(walk.stored[entry], path)
             shards[name] = {name: entry}
     held = {key: index for keys in shards.values() for key, index in keys.items()}
     if len(held) != sum(map(len, shards.values())):
         raise ValueError("a tensor is named like a record of a map parameter")
-    source = _source(wire, walk, held, verify)
+    source = _source(proto, walk, held, verify)
     if len(held) != len(tensors):
         parts = {name: [Part(source, key) for key in keys] for name, keys in shards.items()}
         source = Assembly(tensors, parts, owns=[source], origin=path)
     return Contents(tree, source, FORMAT, checksummed=walk.crc is not None)
 
 
-def _source(wire: Wire, walk: _Walk, held: dict[str, int], verify: bool) -> TensorSource:
-    tally = Tally(wire.reader)
-    spliced = Spliced(tally, [stretch for stored in walk.stored for stretch in stored.stretches])
+def _source(proto: ProtoReader, walk: _CkptIndex, held: dict[str, int], verify: bool) -> TensorSource:
+    summing = ChecksummingReader(proto.reader)
+    spliced = SplicedReader(summing, [stretch for stored in walk.stored for stretch in stored.stretches])
     starts = list(accumulate((stored.nbytes for stored in walk.stored), initial=0))
-    tensors = {key: _info(walk.stored[index], tally.origin) for key, index in held.items()}
+    tensors = {key: _info(walk.stored[index], summing.origin) for key, index in held.items()}
     offsets = {key: starts[index] for key, index in held.items()}
     if not verify or walk.crc is None:
         return PackedSource(spliced, tensors, offsets)
     if walk.ours:
         first = list(accumulate((block_count(s.nbytes) * _has_blocks(s) for s in walk.stored), initial=0))
         first_block = {key: first[index] for key, index in held.items()}
-        return PackedSource(spliced, tensors, offsets, _block_table(wire, walk), first_block)
-    recipes = [[range(walk.end)]]
+        return PackedSource(spliced, tensors, offsets, _block_table(proto, walk), first_block)
+    alternatives = [[range(walk.end)]]
     if walk.unsummed:
         edges = [0, *(edge for record in walk.unsummed for edge in (record.start, record.stop)), walk.end]
-        recipes.append(list(map(range, edges[::2], edges[1::2])))
-    complaint = "the file is damaged, and as one checksum covers all of it, any tensor may be affected"
-    checksum = Checksum(walk.crc, recipes, list(tensors), complaint)
-    return CheckedSource(PackedSource(spliced, tensors, offsets), tally, [checksum])
+        alternatives.append(list(map(range, edges[::2], edges[1::2])))
+    problem = "the file is damaged, and as one checksum covers all of it, any tensor may be affected"
+    checksum = ExpectedChecksum(walk.crc, alternatives, list(tensors), problem)
+    return CheckedSource(PackedSource(spliced, tensors, offsets), summing, [checksum])

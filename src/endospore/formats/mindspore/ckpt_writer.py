@@ -9,18 +9,18 @@ from zlib_ng.zlib_ng import crc32
 
 from endospore.errors import UsageError
 from endospore.formats.framed import FramedFile
-from endospore.formats.mindspore import cipher
+from endospore.formats.mindspore import encryption
 from endospore.formats.mindspore.ckpt import OPENING, TRAILER_BYTES, TRAILER_MAGIC
 from endospore.formats.mindspore.detect import OUR_FIELD, OUR_MAGIC
+from endospore.formats.mindspore.protobuf import MAX_TEXT_BYTES, delimited, numbers
 from endospore.formats.mindspore.types import CKPT_NAMES, MAP_PARTS, spell
-from endospore.formats.mindspore.wire import MAX_TEXT_BYTES, delimited, numbers
 from endospore.formats.options import Options
 from endospore.formats.packed import block_count
 from endospore.formats.seal import VERSION
 from endospore.formats.untrusted import MAX_DOCUMENT_BYTES
 from endospore.storage.location import Location
 from endospore.tensors.region import Region, Shape
-from endospore.tensors.source import Contents, TensorRef, TensorSource
+from endospore.tensors.tensor_source import Contents, TensorRef, TensorSource
 from endospore.tensors.window import Windows
 
 #: MindSpore starts a new record after this many bytes of a tensor.
@@ -45,7 +45,7 @@ def write_ckpt(contents: Contents, location: Location, options: Options, *, tree
         return delimited(OUR_FIELD, OUR_MAGIC + OPENING.pack(VERSION, length) + tree) + records.strings
 
     length = len(opening(0)) + sum(map(len, records.frames.values())) + sum(sizes) + ending_bytes
-    sealer = cipher.Sealer(options.cipher or cipher.GCM, options.key) if options.key else None
+    sealer = encryption.BlockEncryptor(options.cipher or encryption.GCM, options.key) if options.key else None
     with location.create() as writer:
         file = FramedFile(writer, source, records.frames, envelope=sealer, checksum=options.checksum)
         file.begin(opening(length), ending_bytes=ending_bytes)

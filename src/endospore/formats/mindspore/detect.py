@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from endospore.errors import UsageError
-from endospore.formats.mindspore.wire import MAX_TEXT_BYTES, read_varint
+from endospore.formats.mindspore.protobuf import MAX_TEXT_BYTES, read_varint
 
 #: The field that MindSpore skips and that we use in a `.ckpt`, and how our content in it begins.
 OUR_FIELD, OUR_MAGIC = 15, b"endospore"

@@ -10,17 +10,23 @@ import msgspec
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from endospore.errors import UsageError
-from endospore.formats.checked import CheckedSource, Checksum, Ingredient, Tally, extend
+from endospore.formats.checked import (
+    CheckedSource,
+    ChecksumInput,
+    ChecksummingReader,
+    ExpectedChecksum,
+    extend,
+)
 from endospore.formats.framed import FramedFile
 from endospore.formats.mindspore.types import SAFETENSORS_CODES, spell
 from endospore.formats.options import Options
 from endospore.formats.safetensors import MAX_HEADER_BYTES, METADATA, read_safetensors
 from endospore.formats.untrusted import parsing
-from endospore.storage.location import Location, Reader
+from endospore.storage.location import FileReader, Location
 from endospore.tensors.assembly import Assembly, Part
 from endospore.tensors.dtypes import DTYPES
-from endospore.tensors.source import Contents, TensorInfo, TensorSource, whole_tensor
 from endospore.tensors.stream import Batch, batches, fetch
+from endospore.tensors.tensor_source import Contents, TensorInfo, TensorSource, whole_tensor
 from endospore.tensors.threads import for_each
 
 FORMAT = "mindspore-safetensors"
@@ -38,17 +44,17 @@ def _scalar(info: TensorInfo, data: bytes) -> bytes | int:
     return value if value >= 0 else data  # MindSpore cannot sum a negative one at all
 
 
-def read_dialect(reader: Reader, *, verify: bool, trust_crc: bool = True) -> Contents:
+def read_dialect(reader: FileReader, *, verify: bool, trust_crc: bool = True) -> Contents:
     """Any safetensors file, as MindSpore would understand it. The source takes over the reader."""
-    tally = Tally(reader)
-    file = read_safetensors(tally, verify=verify)
+    summing = ChecksummingReader(reader)
+    file = read_safetensors(summing, verify=verify)
     source: TensorSource = file.source
     metadata, stored = file.metadata, source.tensors
     crc = metadata.pop(_CRC, None) if file.seal is None else None
     crc = crc if trust_crc else None
     if verify and crc is not None:
         with parsing("checksum", reader.origin):
-            source = CheckedSource(source, tally, [_checksum(reader, stored, int(crc))])
+            source = CheckedSource(source, summing, [_checksum(reader, stored, int(crc))])
     packed = {name for name in stored if metadata.get(name) == _INT4 and stored[name].dtype.name == "int8"}
     if packed:
         tensors = {
@@ -62,22 +68,22 @@ def read_dialect(reader: Reader, *, verify: bool, trust_crc: bool = True) -> Con
     return Contents.flat(source, format=FORMAT, metadata=metadata, checksummed=checksummed)
 
 
-def _checksum(reader: Reader, tensors: Mapping[str, TensorInfo], expected: int) -> Checksum:
+def _checksum(reader: FileReader, tensors: Mapping[str, TensorInfo], expected: int) -> ExpectedChecksum:
     sizes = [info.nbytes for info in tensors.values()]  # which are in the file's order, and end with it
     starts = dict(zip(tensors, accumulate(sizes, initial=reader.size - sum(sizes)), strict=False))
-    recipe: list[Ingredient] = []
+    inputs: list[ChecksumInput] = []
     for name in sorted(tensors):
         info, start = tensors[name], starts[name]
-        recipe.append(name.encode())
+        inputs.append(name.encode())
         if _counts_as_zeros(info):
-            recipe.append(_scalar(info, bytes(reader.read(start, info.nbytes))))
+            inputs.append(_scalar(info, bytes(reader.read(start, info.nbytes))))
         else:
-            recipe.append(range(start, start + info.nbytes))
-    complaint = (
+            inputs.append(range(start, start + info.nbytes))
+    problem = (
         "the file is damaged, and as one checksum covers all of it, any tensor may be affected. "
         "(A part from MindSpore's `unified_safetensors` has a stale checksum: open its folder instead.)"
     )
-    return Checksum(expected, [recipe], list(tensors), complaint)
+    return ExpectedChecksum(expected, [inputs], list(tensors), problem)
 
 
 def write_dialect(contents: Contents, location: Location, options: Options) -> None:

@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from endospore.errors import CheckpointNotFoundError, CorruptCheckpointError, UnknownFormatError
-from endospore.formats.mindspore.cipher import decrypted
+from endospore.formats.mindspore.encryption import decrypted
+from endospore.formats.mindspore.protobuf import ProtoMessage, ProtoReader
 from endospore.formats.mindspore.types import FROM_MINDIR, MAP_PARTS
-from endospore.formats.mindspore.wire import Message, Wire
 from endospore.formats.options import Options
 from endospore.formats.packed import PackedSource
 from endospore.formats.readers import closing_on_error
 from endospore.formats.untrusted import inside, parsing
 from endospore.storage.local import LocalLocation
-from endospore.storage.location import Location, Reader
+from endospore.storage.location import FileReader, Location
 from endospore.tensors.assembly import Assembly, Part
-from endospore.tensors.source import Contents, TensorInfo, TensorRef, is_valid_shape, whole_tensor
+from endospore.tensors.tensor_source import Contents, TensorInfo, TensorRef, is_valid_shape, whole_tensor
 
 FORMAT = "mindir"
 
@@ -27,10 +27,10 @@ _MAP_FIELDS = dict(zip(MAP_PARTS, (3, 4, 5), strict=True))
 _LITTLE_ENDIAN = b"\x01" + bytes(63)
 
 
-def read_mindir(reader: Reader, location: Location, options: Options) -> Contents:
+def read_mindir(reader: FileReader, location: Location, options: Options) -> Contents:
     """The source takes over the reader."""
     with closing_on_error() as opened, parsing("graph", location):
-        graph = Wire(reader).message(range(reader.size)).message(_GRAPH)
+        graph = ProtoReader(reader).message(range(reader.size)).message(_GRAPH)
         weights = _Weights(reader, location, options, opened)
         tree: dict[str, Any] = {}
         for tensor in graph.messages(_PARAMETERS):
@@ -49,14 +49,14 @@ def _bare(name: str) -> str:
 
 class _Weights:
     def __init__(
-        self, graph: Reader, location: Location, options: Options, opened: contextlib.ExitStack
+        self, graph: FileReader, location: Location, options: Options, opened: contextlib.ExitStack
     ) -> None:
         self._location, self._options, self._opened = location, options, opened
         self._tensors: dict[str, TensorInfo] = {}
         #: By relative path, with None for the graph file: its reader, and the offsets of its tensors.
-        self._files: dict[str | None, tuple[Reader, dict[str, int]]] = {None: (graph, {})}
+        self._files: dict[str | None, tuple[FileReader, dict[str, int]]] = {None: (graph, {})}
 
-    def add(self, name: str, tensor: Message) -> TensorRef:
+    def add(self, name: str, tensor: ProtoMessage) -> TensorRef:
         dtype, shape = FROM_MINDIR.get(tensor.integer(_TYPE)), tensor.integers(_DIMS)
         if dtype is None or tensor.integer(_COMPRESSION):
             message = f"{name!r} is compressed, or has the unknown type {tensor.integer(_TYPE)}"
@@ -78,7 +78,7 @@ class _Weights:
         offsets[name] = start
         return TensorRef(name)
 
-    def _data_file(self, relative: str) -> tuple[Reader, dict[str, int]]:
+    def _data_file(self, relative: str) -> tuple[FileReader, dict[str, int]]:
         if relative not in self._files:
             folder = self._location.parent
             file = inside(folder, relative, named_by=self._location)

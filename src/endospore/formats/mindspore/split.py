@@ -8,14 +8,14 @@ from typing import TypeAlias
 
 from endospore.errors import MismatchError, UsageError
 from endospore.formats.mindspore.detect import is_rank_folder
-from endospore.formats.mindspore.layout import deal
-from endospore.formats.mindspore.ranks import SUFFIXES
+from endospore.formats.mindspore.rank_folders import SUFFIXES
 from endospore.formats.mindspore.strategy import Strategy, strategies_in, write_strategy
+from endospore.formats.mindspore.tensor_layout import assign_to_ranks
 from endospore.formats.options import Options
 from endospore.storage.location import Location
 from endospore.storage.staging import staged
 from endospore.tensors.lazy import cached_property
-from endospore.tensors.source import Contents, TensorRef
+from endospore.tensors.tensor_source import Contents, TensorRef
 from endospore.tensors.threads import for_each
 from endospore.tensors.window import Windows
 
@@ -40,8 +40,8 @@ class Split:
             raise MismatchError(message, path=strategy.origin)
 
     @cached_property
-    def _dealt(self) -> dict[int, set[str]]:
-        return deal(
+    def _assigned(self) -> dict[int, set[str]]:
+        return assign_to_ranks(
             {name: self.strategy.groups(name) for name in self.strategy.names & self._contents.tree.keys()}
         )
 
@@ -50,7 +50,7 @@ class Split:
         if not 0 <= rank < strategy.world_size:
             raise UsageError(f"there is no rank {rank}: {strategy.origin} has {strategy.world_size} ranks")
         layouts = strategy.layouts_of(rank)
-        mine = self._dealt.get(rank, set()) if self._deduplicate else layouts.keys()
+        mine = self._assigned.get(rank, set()) if self._deduplicate else layouts.keys()
         windows = {}
         for name, info in contents.source.tensors.items():
             if name not in strategy.names:

@@ -13,8 +13,8 @@ import msgspec
 
 from endospore.errors import CheckpointNotFoundError, MismatchError, UnknownFormatError, UsageError
 from endospore.formats.mindspore.detect import is_ckpt, is_group_info, is_strategy
-from endospore.formats.mindspore.layout import MAX_RANKS, TensorLayout
-from endospore.formats.mindspore.wire import Message, Wire, delimited, numbers
+from endospore.formats.mindspore.protobuf import ProtoMessage, ProtoReader, delimited, numbers
+from endospore.formats.mindspore.tensor_layout import MAX_RANKS, TensorLayout
 from endospore.formats.options import Options
 from endospore.formats.readers import HEAD_BYTES, BytesReader, head_of
 from endospore.formats.untrusted import parse_json, parsing, read_document
@@ -22,18 +22,18 @@ from endospore.storage.locate import locate
 from endospore.storage.location import Location, PathLike
 from endospore.tensors.lazy import cached_property
 from endospore.tensors.memory import MemorySource
-from endospore.tensors.source import Contents
+from endospore.tensors.tensor_source import Contents
 
 _STAGED_NAME = re.compile(r"([0-9]{1,5})-(.+)", re.DOTALL)
 _WHAT = "strategy file"
 
 
-class _Operator(msgspec.Struct):
+class _OperatorItem(msgspec.Struct):
     stage: int = 0
     parallel_strategy: list[list[int]] = []
 
 
-class _Layout(msgspec.Struct):
+class _LayoutItem(msgspec.Struct):
     dev_matrix: tuple[int, ...]
     tensor_map: tuple[int | tuple[int, ...], ...]
     field: int = 0
@@ -44,10 +44,10 @@ class _Layout(msgspec.Struct):
     indices_offset: tuple[int, ...] = ()
 
 
-class _File(msgspec.Struct, kw_only=True):
+class _StrategyFile(msgspec.Struct, kw_only=True):
     current_stage: int = 0
-    parallel_strategy_item: dict[str, _Operator] = {}
-    parallel_layout_item: dict[str, _Layout]
+    parallel_strategy_item: dict[str, _OperatorItem] = {}
+    parallel_layout_item: dict[str, _LayoutItem]
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Strategy:
 
     stages: dict[int, dict[str, TensorLayout]]
     #: How operators are cut. No checkpoint needs it, so it is only carried along.
-    operators: dict[str, _Operator] = field(default_factory=dict, compare=False)
+    operators: dict[str, _OperatorItem] = field(default_factory=dict, compare=False)
     origin: str = field(default="the strategy", compare=False)
 
     def __post_init__(self) -> None:
@@ -169,7 +169,7 @@ def _read_file(location: Location) -> Strategy:
         if document.startswith(b"\x08"):
             file = _from_protobuf(_root(document, location))
         else:
-            file = parse_json(document, _File, _WHAT, location)
+            file = parse_json(document, _StrategyFile, _WHAT, location)
         layouts = {name: _named_layout(name, item) for name, item in file.parallel_layout_item.items()}
         if (size := max((layout.ranks for layout in layouts.values()), default=1)) > 1:
             # With no device matrix among others that have one, a parameter is whole on each of those ranks.
@@ -180,8 +180,8 @@ def _read_file(location: Location) -> Strategy:
         return Strategy(by_stage(layouts, stage), file.parallel_strategy_item, str(location))
 
 
-def _root(document: bytes, location: Location) -> Message:
-    return Wire(BytesReader(document, str(location))).message(range(len(document)))
+def _root(document: bytes, location: Location) -> ProtoMessage:
+    return ProtoReader(BytesReader(document, str(location))).message(range(len(document)))
 
 
 def axes_of(tensor_map: Iterable[int | Sequence[int]]) -> tuple[tuple[int, ...], ...]:
@@ -193,7 +193,7 @@ def axes_of(tensor_map: Iterable[int | Sequence[int]]) -> tuple[tuple[int, ...],
 _shared = lru_cache(maxsize=1024)(TensorLayout)  # a model repeats its layouts, and each caches its groups
 
 
-def _named_layout(name: str, item: _Layout) -> TensorLayout:
+def _named_layout(name: str, item: _LayoutItem) -> TensorLayout:
     size = item.opt_weight_shard_size if item.opt_weight_shard_step else 0
     try:
         name.encode()
@@ -203,15 +203,15 @@ def _named_layout(name: str, item: _Layout) -> TensorLayout:
         raise ValueError(f"for {name!r:.100}, {error}") from error
 
 
-def _lists(message: Message, number: int) -> list[tuple[int, ...]]:
+def _lists(message: ProtoMessage, number: int) -> list[tuple[int, ...]]:
     return [dims.integers(1) for dims in message.messages(number)]
 
 
-def _from_protobuf(root: Message) -> _File:
-    file = _File(current_stage=root.integer(1), parallel_layout_item={})
+def _from_protobuf(root: ProtoMessage) -> _StrategyFile:
+    file = _StrategyFile(current_stage=root.integer(1), parallel_layout_item={})
     for item in root.messages(2):
         body = item.message(2)
-        file.parallel_strategy_item[item.text(1)] = _Operator(
+        file.parallel_strategy_item[item.text(1)] = _OperatorItem(
             body.integer(1), list(map(list, _lists(body, 2)))
         )
     for item in root.messages(3):
@@ -220,7 +220,9 @@ def _from_protobuf(root: Message) -> _File:
         maps = _lists(body, 2)
         # One list has an axis for each dimension. Several are a list for each, and an empty one is filler.
         tensor_map = maps[0] if len(maps) == 1 else tuple(filter(None, maps))
-        layout = _Layout(grid, tensor_map, body.integer(5), body.integer(6), body.integer(7), splits, offsets)
+        layout = _LayoutItem(
+            grid, tensor_map, body.integer(5), body.integer(6), body.integer(7), splits, offsets
+        )
         file.parallel_layout_item[item.text(1)] = layout
     return file
 
@@ -228,8 +230,8 @@ def _from_protobuf(root: Message) -> _File:
 def write_strategy(strategy: Strategy, location: Location) -> None:
     """Write JSON if the name ends in `.json`, and otherwise protobuf."""
     layouts, stage = strategy.by_file_name(), min(strategy.stages)
-    operators = strategy.operators or {name: _Operator(stage) for name in list(layouts)[:1]}
-    file = _File(
+    operators = strategy.operators or {name: _OperatorItem(stage) for name in list(layouts)[:1]}
+    file = _StrategyFile(
         current_stage=int(len(strategy.stages) > 1),
         parallel_strategy_item=operators,
         parallel_layout_item={name: _spelled(layout) for name, layout in layouts.items()},
@@ -240,9 +242,9 @@ def write_strategy(strategy: Strategy, location: Location) -> None:
         location.write_bytes(_to_protobuf(file))
 
 
-def _spelled(layout: TensorLayout) -> _Layout:
+def _spelled(layout: TensorLayout) -> _LayoutItem:
     axes = tuple(entry or (-1,) for entry in layout.tensor_map)
-    return _Layout(
+    return _LayoutItem(
         layout.dev_matrix,
         axes if any(len(entry) > 1 for entry in axes) else tuple(entry[0] for entry in axes),
         layout.field,
@@ -253,7 +255,7 @@ def _spelled(layout: TensorLayout) -> _Layout:
     )
 
 
-def _to_protobuf(file: _File) -> bytes:
+def _to_protobuf(file: _StrategyFile) -> bytes:
     def lists(number: int, *values: Any) -> bytes:
         return b"".join(delimited(number, numbers(1, value)) for value in values)
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from endospore.formats.mindspore.files import open_file
+from endospore.formats.mindspore.single_file import open_file
 from endospore.formats.native.codec import decode_tree
 from endospore.formats.options import Options
 from endospore.formats.readers import closing_on_error
 from endospore.storage.location import Location
-from endospore.tensors.source import Contents
+from endospore.tensors.tensor_source import Contents
 from endospore.tensors.tree import canonical
 
 

@@ -10,7 +10,7 @@ from endospore.errors import UsageError
 from endospore.formats.indexed import cut_parts, index_of, open_parts, read_index
 from endospore.formats.mindspore.detect import UNIFIED_INDEX
 from endospore.formats.mindspore.dialect import DEDUPLICATED, read_dialect, write_dialect
-from endospore.formats.mindspore.ranks import ACCUMULATORS
+from endospore.formats.mindspore.rank_folders import ACCUMULATORS
 from endospore.formats.options import Options
 from endospore.formats.readers import closing_on_error, head_of
 from endospore.formats.safetensors import is_safetensors
@@ -18,7 +18,7 @@ from endospore.formats.untrusted import unknown_file
 from endospore.storage.location import Location
 from endospore.storage.staging import staged
 from endospore.tensors.assembly import renamed
-from endospore.tensors.source import Contents
+from endospore.tensors.tensor_source import Contents
 from endospore.tensors.threads import for_each
 
 FORMAT = "mindspore-unified"

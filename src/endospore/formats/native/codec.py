@@ -16,8 +16,17 @@ import numpy as np
 from endospore.errors import CorruptCheckpointError, UnsupportedValueError
 from endospore.tensors.dtypes import DTYPES
 from endospore.tensors.region import Region, Shape
-from endospore.tensors.source import TensorInfo, TensorRef, is_valid_shape, whole_tensor
-from endospore.tensors.tree import MAPPINGS, MAX_DEPTH, RECORDS, SCALARS, SEQUENCES, Record, Symbol, like
+from endospore.tensors.tensor_source import TensorInfo, TensorRef, is_valid_shape, whole_tensor
+from endospore.tensors.tree import (
+    MAPPINGS,
+    MAX_DEPTH,
+    OBJECT_KINDS,
+    SCALARS,
+    SEQUENCES,
+    ObjectNode,
+    Symbol,
+    like,
+)
 
 T = TypeVar("T")
 
@@ -33,7 +42,7 @@ def encode_tree(tree: Any) -> bytes:
 
 def decode_tree(data: Any, tensors: Mapping[str, TensorInfo], *, path: object = None) -> Any:
     """The tree that `encode_tree` wrote. It may refer only to `tensors`."""
-    return _Decoder(tensors).read(data, path)
+    return _TreeDecoder(tensors).read(data, path)
 
 
 def parse(data: Any, kind: type[T], *, what: str, path: object = None) -> T:
@@ -82,7 +91,7 @@ def read_description(data: bytes | memoryview) -> tuple[Any, dict[str, TensorInf
     return decode_tree(description.tree, tensors), tensors
 
 
-class _Link(msgspec.Struct, gc=False):
+class _PieceRef(msgspec.Struct, gc=False):
     """Stands for a branch that is a piece of its own. Only ranks exchange these, and no file has one."""
 
     digest: str
@@ -112,7 +121,7 @@ def cut_tree(tree: Any, pieces: dict[str, bytes]) -> str:
             if type(child) in _BRANCHES:
                 child, its = cut(child)
                 apart = all_apart or its >= _PIECE_NODES
-                children[index] = _Link(add_piece(child, pieces)) if apart else child
+                children[index] = _PieceRef(add_piece(child, pieces)) if apart else child
                 size += 0 if apart else its
         return like(node, dict(zip(node, children, strict=True)) if is_mapping else children), size
 
@@ -127,7 +136,7 @@ def piece_reader(pieces: Mapping[str, bytes], found: dict[str, Any]) -> Callable
             found[digest] = decoder.read(pieces[digest], None)
         return found[digest]
 
-    decoder = _Decoder(None, read)
+    decoder = _TreeDecoder(None, read)
     return read
 
 
@@ -180,9 +189,9 @@ def _encode(node: Any) -> Any:
             if node.details
             else _encode(node.name)
         }
-    if kind is Record:
+    if kind is ObjectNode:
         return {node.kind: [_encode(node.class_name), _encode(dict(node))]}
-    if kind is _Link:
+    if kind is _PieceRef:
         return {"link": node.digest}
     if isinstance(node, np.generic) and node.dtype.name in DTYPES:
         return {"scalar": [node.dtype.name, _text(np.asarray(node).tobytes())]}
@@ -213,7 +222,7 @@ _DETAILS: dict[str, tuple[Collection[type], ...]] = {
 _MAPPINGS = {tag: kind for kind, tag in _MAPPING_TAGS.items()}
 
 
-class _Decoder:
+class _TreeDecoder:
     def __init__(self, tensors: Container[str] | None, follow: Callable[[str], Any] | None = None) -> None:
         """With no `tensors`, any name will do. Links are allowed if there is a function to `follow` them."""
         self._tensors, self._follow = tensors, follow
@@ -253,9 +262,9 @@ class _Decoder:
             if type(name) is not str or not fits or (tag == "bytesio" and details[1] < 0):
                 raise ValueError(f"a {tag} is made of the wrong parts")
             return Symbol(tag, name, tuple(details))
-        if tag in RECORDS:
+        if tag in OBJECT_KINDS:
             class_name, items = (self.decode(part, depth + 1) for part in body)
             if type(class_name) is not str or type(items) is not dict:
                 raise ValueError(f"a {tag} is made of the wrong parts")
-            return Record(tag, items, class_name)
+            return ObjectNode(tag, items, class_name)
         return _LEAVES[tag](body)

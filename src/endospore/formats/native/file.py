@@ -14,7 +14,7 @@ from endospore.formats.safetensors import read_safetensors, write_safetensors
 from endospore.storage.cipher import create_file, open_file
 from endospore.storage.location import Location
 from endospore.tensors.assembly import renamed
-from endospore.tensors.source import Contents, TensorRef, TensorSource
+from endospore.tensors.tensor_source import Contents, TensorRef, TensorSource
 from endospore.tensors.tree import tensor_refs
 
 FORMAT = "safetensors"

@@ -21,9 +21,9 @@ from endospore.formats.native.manifest import (
     MANIFEST_NAME,
     MAX_MANIFEST_BYTES,
     Manifest,
-    Placement,
+    ManifestSummary,
     ShardFile,
-    Summary,
+    TensorPlacement,
     read_manifest,
     read_summary,
     token_of,
@@ -37,7 +37,7 @@ from endospore.tensors.assembly import Assembly, Part, Parts
 from endospore.tensors.dtypes import DType
 from endospore.tensors.lazy import cached_property
 from endospore.tensors.region import Region
-from endospore.tensors.source import Contents, Read, TensorInfo, TensorSource, whole_tensor
+from endospore.tensors.tensor_source import Contents, Read, TensorInfo, TensorSource, whole_tensor
 from endospore.tensors.threads import for_each
 
 FORMAT = "folder"
@@ -99,7 +99,7 @@ class Shard(TensorSource):
             self.opened.close()
 
 
-class LaidOut(msgspec.Struct, frozen=True):
+class LayoutParts(msgspec.Struct, frozen=True):
     """The parts of a tensor, given for each shard the number of its source and the suffix of its key."""
 
     name: str
@@ -156,14 +156,14 @@ def _assemble(folder: Location, manifest: Manifest, shards: Sequence[Shard]) -> 
     def no_place(name: str) -> CorruptCheckpointError:
         return CorruptCheckpointError(f"a shard of {name!r} has no place of its own", path=path)
 
-    def checked(name: str, placement: Placement) -> TensorInfo:
+    def checked(name: str, placement: TensorPlacement) -> TensorInfo:
         info = placement.info(name, path=path)
         if len(placement.stored) != len(info.shards):
             raise CorruptCheckpointError(f"the shards of {name!r} do not all have a file", path=path)
         return info
 
     for name, entry in (manifest.tensors or {}).items():
-        if isinstance(entry, Placement):
+        if isinstance(entry, TensorPlacement):
             info = tensors[name] = checked(name, entry)
             its: list[Part] = []
             parts[name] = its
@@ -184,7 +184,7 @@ def _assemble(folder: Location, manifest: Manifest, shards: Sequence[Shard]) -> 
                 shards[index].in_layouts.append((names, suffix, info.dtype, region))
         tensors[name], names = sharing[entry]
         names.append(name)
-        parts[name] = LaidOut(name, layouts[entry].stored, shards)
+        parts[name] = LayoutParts(name, layouts[entry].stored, shards)
     return Assembly(tensors, parts, owns=shards, origin=str(folder))
 
 
@@ -246,7 +246,9 @@ def remove_folder(folder: Location) -> None:
     folder.tidy()
 
 
-def preserve_if_damaged(folder: Location, key: bytes | None, names: Collection[str]) -> Summary | None:
+def preserve_if_damaged(
+    folder: Location, key: bytes | None, names: Collection[str]
+) -> ManifestSummary | None:
     """`preserve` a folder that had these names, if its manifest is damaged or lost. Else read that."""
     try:
         return read_summary(folder, key)

@@ -15,7 +15,7 @@ from endospore.formats.native.variants import Variants
 from endospore.formats.seal import PLACEHOLDER, VERSION, check_seal, check_version, seal
 from endospore.storage.cipher import create_file, open_file
 from endospore.storage.location import Location
-from endospore.tensors.source import TensorInfo
+from endospore.tensors.tensor_source import TensorInfo
 
 MANIFEST_NAME = "endospore.json"
 MAX_MANIFEST_BYTES = 1 << 30
@@ -52,17 +52,17 @@ class ShardFile(msgspec.Struct, frozen=True):
     seal: str
 
 
-class Placement(TensorRecord, kw_only=True):
+class TensorPlacement(TensorRecord, kw_only=True):
     #: For each shard, the index of its file and its key there. In a layout, the key is the tensor's name
     #: followed by this text.
     stored: list[tuple[int, str]]
 
     @classmethod
-    def at(cls, info: TensorInfo, stored: list[tuple[int, str]]) -> Placement:
+    def at(cls, info: TensorInfo, stored: list[tuple[int, str]]) -> TensorPlacement:
         return cls(*msgspec.structs.astuple(TensorRecord.of(info)), stored=stored)
 
 
-class Stamp(msgspec.Struct, frozen=True):
+class StepInfo(msgspec.Struct, frozen=True):
     """A checkpoint's place in its series."""
 
     step: int
@@ -70,24 +70,24 @@ class Stamp(msgspec.Struct, frozen=True):
     metrics: dict[str, str] = {}
 
 
-class Summary(msgspec.Struct, kw_only=True):
+class ManifestSummary(msgspec.Struct, kw_only=True):
     """The part of a manifest that is quick to read."""
 
     crc32: str = msgspec.field(default=PLACEHOLDER, name="endospore.crc32")
     version: int = VERSION
     #: When it was committed, in seconds since 1970.
     time: Annotated[float, msgspec.Meta(ge=0, lt=1e10)]
-    stamp: Stamp | None = None
+    stamp: StepInfo | None = None
     files: list[ShardFile]
 
 
-class Manifest(Summary, kw_only=True):
+class Manifest(ManifestSummary, kw_only=True):
     metadata: dict[str, str] = {}
     partial: list[str] = []
     #: None when there is one file, which holds every tensor whole and under its own name.
     #: A number stands for one of `layouts`, which tensors that are sharded alike have in common.
-    tensors: Mapping[str, Placement | int] | None = None
-    layouts: list[Placement] | msgspec.UnsetType = msgspec.UNSET
+    tensors: Mapping[str, TensorPlacement | int] | None = None
+    layouts: list[TensorPlacement] | msgspec.UnsetType = msgspec.UNSET
     variants: Variants | msgspec.UnsetType = msgspec.UNSET
     tree: msgspec.Raw
 
@@ -106,8 +106,8 @@ def write_manifest(folder: Location, manifest: Manifest, key: bytes | None) -> N
         writer.write([memoryview(document)])
 
 
-def read_summary(folder: Location, key: bytes | None) -> Summary:
-    return parse(_document(folder, key), Summary, what="manifest", path=folder / MANIFEST_NAME)
+def read_summary(folder: Location, key: bytes | None) -> ManifestSummary:
+    return parse(_document(folder, key), ManifestSummary, what="manifest", path=folder / MANIFEST_NAME)
 
 
 def read_manifest(folder: Location, key: bytes | None) -> Manifest:

@@ -12,7 +12,7 @@ from endospore.errors import CorruptCheckpointError
 from endospore.formats.native.codec import TensorRecord, parse
 from endospore.tensors.assembly import Assembly, Part, Parts, SameShards
 from endospore.tensors.memory import MemorySource
-from endospore.tensors.source import Read, TensorInfo, TensorSource
+from endospore.tensors.tensor_source import Read, TensorInfo, TensorSource
 from endospore.tensors.tree import unique
 
 METADATA_KEY = "endospore.variants"

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from endospore.formats.torch import numpy_values
-from endospore.formats.torch.modules import Modules
-from endospore.formats.torch.pickles import DICT, RECONSTRUCTOR, Call, Global, Persistent
-from endospore.formats.torch.views import QUANTIZED, STORAGES, UNTYPED_STORAGE, View
+from endospore.formats.torch.pickled_modules import Modules
+from endospore.formats.torch.pickles import DICT, RECONSTRUCTOR, Global, Persistent, PickleCall
+from endospore.formats.torch.views import QUANTIZED, STORAGES, UNTYPED_STORAGE, StridedView
 from endospore.tensors import tree
 from endospore.tensors.dtypes import DTYPES, Array, DType
-from endospore.tensors.source import TensorRef, is_valid_shape
-from endospore.tensors.tree import Record, Symbol
+from endospore.tensors.tensor_source import TensorRef, is_valid_shape
+from endospore.tensors.tree import ObjectNode, Symbol
 
 _MAPPINGS: dict[str, type] = {
     "builtins.dict": dict,
@@ -93,7 +93,7 @@ def symbol_dtype(node: Any) -> DType | None:
     return DTYPES.get(name.removeprefix("torch.")) if name.startswith("torch.") else None
 
 
-class Stored(NamedTuple):
+class StorageRef(NamedTuple):
     """A storage, as a pickle refers to it."""
 
     key: str
@@ -103,22 +103,22 @@ class Stored(NamedTuple):
     quantized: str | None
 
 
-def storage_of(reference: Persistent) -> Stored:
+def storage_of(reference: Persistent) -> StorageRef:
     """Raises `ValueError` if it is not a reference to a storage of a known type."""
     match reference.id:
         case ("storage", Global(name), str(key), _, int(elements), *view) if not any(view):
             if found := _STORAGE_TYPES.get(name.replace(".cuda", "")):
-                return Stored(key, found[0], elements, found[1])
+                return StorageRef(key, found[0], elements, found[1])
     raise ValueError("a tensor's storage is described in an unknown way")
 
 
-class Builder:
+class TreeBuilder:
     """Turns one pickle into a tree, and collects its tensors under their names in that tree."""
 
     def __init__(self, pickle_bytes: int, modules: Modules | None = None) -> None:
-        self.tensors: dict[str, View | Array] = {}
+        self.tensors: dict[str, StridedView | Array] = {}
         self._modules = modules or Modules()
-        self._tied: dict[View, TensorRef] = {}
+        self._tied: dict[StridedView, TensorRef] = {}
         # A pickle can use one value many times over, and so describe far more than its size suggests.
         self._budget = 100_000 + 8 * pickle_bytes
         #: Foreign objects may refer to each other in circles. A reference back is left empty, and so is a
@@ -146,10 +146,10 @@ class Builder:
             return node
         if depth > tree.MAX_DEPTH:
             raise ValueError(f"it is nested more than {tree.MAX_DEPTH} deep, which is the limit")
-        if not self._in_foreign or not isinstance(node, list | Call):
+        if not self._in_foreign or not isinstance(node, list | PickleCall):
             return self._value(node, name, depth)
         if id(node) in self._path or depth > tree.MAX_DEPTH - 8:
-            return Record("foreign", {}, node.name if isinstance(node, Call) else "builtins.list")
+            return ObjectNode("foreign", {}, node.name if isinstance(node, PickleCall) else "builtins.list")
         self._path.add(id(node))
         value = self._value(node, name, depth)
         self._path.discard(id(node))
@@ -165,12 +165,12 @@ class Builder:
                 return self._build(node.id[1], name, depth + 1)
             case Persistent():
                 stored = storage_of(node)
-                return self._view(View(stored.key, stored.dtype, 0, (stored.elements,), (1,)), name)
-            case Call():
+                return self._view(StridedView(stored.key, stored.dtype, 0, (stored.elements,), (1,)), name)
+            case PickleCall():
                 return self._call(node, name, depth + 1)
         return node
 
-    def _call(self, call: Call, name: str, depth: int) -> Any:
+    def _call(self, call: PickleCall, name: str, depth: int) -> Any:
         function = call.name
         if function in _TENSORS:
             return self._tensor(call, name, depth)
@@ -184,14 +184,14 @@ class Builder:
             return TensorRef(self._build(call.args[0], name, depth).name)
         if function == "torch._tensor._rebuild_from_type_v2":  # a tensor with attributes, or a subclass
             if call.args[0] == Global("torch._utils._rebuild_wrapper_subclass"):
-                return self._foreign(call, name, depth, Call(call.args[1], state=call.args[3]))
-            return self._build(Call(call.args[0], call.args[2]), name, depth)
+                return self._foreign(call, name, depth, PickleCall(call.args[1], state=call.args[3]))
+            return self._build(PickleCall(call.args[0], call.args[2]), name, depth)
         if function in ("builtins.set", "builtins.frozenset", "collections.deque"):
             items = self._build([*(call.args[0] if call.args else ()), *call.items], name, depth - 1)
             if function == "collections.deque":
                 return deque(items, *call.args[1:])
             if not all(map(_is_key, items)):
-                return Record("foreign", {"items": items}, function)
+                return ObjectNode("foreign", {"items": items}, function)
             return frozenset(items) if "frozen" in function else set(items)
         if (match := numpy_values.FUNCTION.fullmatch(function)) and (
             value := self._numpy(call, match[1], name, depth)
@@ -202,7 +202,7 @@ class Builder:
             self._spend(sum(len(arg) for arg in args if isinstance(arg, str | bytes | bytearray)))
             return _VALUES[function](*self._build(args, name, depth - 1))
         match call:
-            case Call(Global("builtins.getattr"), (Global(owner), str(attribute))):
+            case PickleCall(Global("builtins.getattr"), (Global(owner), str(attribute))):
                 return _global(f"{owner}.{attribute}")
         if self._modules.is_module(call):
             return self._module(call, name, depth)
@@ -221,26 +221,28 @@ class Builder:
             items[key] = self._build(value, child, depth)
         return items
 
-    def _mapping(self, call: Call, name: str, depth: int) -> Any:
+    def _mapping(self, call: PickleCall, name: str, depth: int) -> Any:
         pairs = call.pairs
         if call.name.endswith("Namespace"):
             pairs = call.state.pairs if call.state else []
         elif call.args and call.name != "collections.defaultdict":
             pairs = [*(call.args[0] if type(call.args[0]) is list else call.args[0].pairs), *pairs]
         if (items := self._pairs(pairs, name, depth)) is None:
-            return Record(
+            return ObjectNode(
                 "foreign", {"items": self._build(pairs, tree.join(name, "items"), depth)}, call.name
             )
         return _MAPPINGS.get(call.name, dict)(items)
 
-    def _module(self, call: Call, name: str, depth: int) -> Any:
+    def _module(self, call: PickleCall, name: str, depth: int) -> Any:
         return OrderedDict(self._pairs(self._modules.weights(call, self._spend), name, depth) or {})
 
-    def _foreign(self, call: Call, name: str, depth: int, shown: Call | None = None) -> Record:
+    def _foreign(
+        self, call: PickleCall, name: str, depth: int, shown: PickleCall | None = None
+    ) -> ObjectNode:
         """An object's arguments, attributes and items. `shown` says where they are, if not in `call`."""
         shown = shown or call
         if id(call) in self._opened and self._budget < self._reserve:
-            return Record("foreign", {}, shown.name)
+            return ObjectNode("foreign", {}, shown.name)
         self._opened.add(id(call))
         states = shown.state if type(shown.state) is tuple and len(shown.state) == 2 else (shown.state,)
         parts = {
@@ -248,7 +250,9 @@ class Builder:
             "items": shown.items,
         }
         pairs = [(key, value) for key, value in parts.items() if value and value != (None,)]
-        if all(state is None or (isinstance(state, Call) and state.function == DICT) for state in states):
+        if all(
+            state is None or (isinstance(state, PickleCall) and state.function == DICT) for state in states
+        ):
             pairs += [pair for state in states if state for pair in state.pairs]  # `__dict__`, and slots
         else:
             pairs.append(("state", shown.state))
@@ -263,9 +267,9 @@ class Builder:
             items = {"items": self._build(pairs, tree.join(name, "items"), depth)}
         self._in_foreign = before
         self._path.discard(id(call))
-        return Record("foreign", items, shown.name)
+        return ObjectNode("foreign", items, shown.name)
 
-    def _tensor(self, call: Call, name: str, depth: int) -> TensorRef | Record:
+    def _tensor(self, call: PickleCall, name: str, depth: int) -> TensorRef | ObjectNode:
         reference, offset, shape, strides, *rest = call.args
         stored = storage_of(reference)
         dtype, flags = (
@@ -275,10 +279,10 @@ class Builder:
         if dtype is None or (lazy and not lazy <= _lazy_operations(dtype)):
             return self._foreign(call, name, depth)
         return self._view(
-            View(stored.key, dtype, offset, shape, tuple(strides), "conj" in lazy, "neg" in lazy), name
+            StridedView(stored.key, dtype, offset, shape, tuple(strides), "conj" in lazy, "neg" in lazy), name
         )
 
-    def _view(self, view: View, name: str) -> TensorRef:
+    def _view(self, view: StridedView, name: str) -> TensorRef:
         if not (
             type(view.shape) is tuple
             and _are_counts((*view.shape, view.offset, *view.strides))
@@ -291,12 +295,12 @@ class Builder:
             self._tied[view] = TensorRef(self._register(name, view))
         return self._tied[view]
 
-    def _register(self, name: str, tensor: View | Array) -> str:
+    def _register(self, name: str, tensor: StridedView | Array) -> str:
         name = tree.unique(name, self.tensors)
         self.tensors[name] = tensor
         return name
 
-    def _numpy(self, call: Call, function: str, name: str, depth: int) -> Any:
+    def _numpy(self, call: PickleCall, function: str, name: str, depth: int) -> Any:
         def as_bytes(data: Any) -> bytes:
             self._spend(len(data := _bytes(self._build(data, name, depth))))
             return bytes(data)
@@ -304,10 +308,10 @@ class Builder:
         value = numpy_values.numpy_value(call, function, as_bytes)
         return TensorRef(self._register(name, value), "array") if isinstance(value, np.ndarray) else value
 
-    def _record(self, kind: str, name: str, depth: int, **parts: Any) -> Record:
-        return Record(kind, self._pairs(parts.items(), name, depth) or {})
+    def _record(self, kind: str, name: str, depth: int, **parts: Any) -> ObjectNode:
+        return ObjectNode(kind, self._pairs(parts.items(), name, depth) or {})
 
-    def _sparse(self, name: str, depth: int, layout: Call, data: tuple[Any, ...]) -> Record:
+    def _sparse(self, name: str, depth: int, layout: PickleCall, data: tuple[Any, ...]) -> ObjectNode:
         layout_name = layout.args[0].removeprefix("torch.")
         if layout_name == "sparse_coo":
             indices, values, size, coalesced = (*data, False)[:4]
@@ -317,42 +321,42 @@ class Builder:
             parts = {"compressed_indices": compressed, "indices": indices, "values": values}
         return self._record("sparse", name, depth, layout=layout_name, size=size, **parts)
 
-    def _quantized(self, name: str, depth: int, reference: Persistent, *arguments: Any) -> Record:
+    def _quantized(self, name: str, depth: int, reference: Persistent, *arguments: Any) -> ObjectNode:
         offset, size, strides, (_, *numbers), *_ = arguments
         stored = storage_of(reference)
         if stored.quantized is None or not _are_counts(size):
             raise ValueError(f"{name!r:.200} is not quantized as it says")
-        view = View(stored.key, stored.dtype, offset, size, tuple(strides))
+        view = StridedView(stored.key, stored.dtype, offset, size, tuple(strides))
         if "x" in stored.quantized:  # several elements to a byte
-            view = View(stored.key, stored.dtype, offset, (stored.elements - offset,), (1,))
+            view = StridedView(stored.key, stored.dtype, offset, (stored.elements - offset,), (1,))
         values = self._view(view, tree.join(name, "values"))
         parts = dict(zip(("scale", "zero_point", "axis"), numbers, strict=False))
         return self._record(
             "quantized", name, depth, dtype=stored.quantized, size=size, values=values, **parts
         )
 
-    def _nested(self, name: str, depth: int, *parts: Any) -> Record:
+    def _nested(self, name: str, depth: int, *parts: Any) -> ObjectNode:
         return self._record(
             "nested", name, depth, **dict(zip(("values", "sizes", "strides", "offsets"), parts, strict=True))
         )
 
-    def _meta(self, name: str, depth: int, dtype: Global, size: Any, *_: Any) -> Record:
+    def _meta(self, name: str, depth: int, dtype: Global, size: Any, *_: Any) -> ObjectNode:
         return self._record("meta", name, depth, dtype=dtype, size=size)
 
 
-_COMPOSITES: dict[str, Callable[..., Record]] = {
-    "torch._utils._rebuild_sparse_tensor": Builder._sparse,
-    "torch._utils._rebuild_qtensor": Builder._quantized,
-    "torch._utils._rebuild_nested_tensor": Builder._nested,
-    "torch._utils._rebuild_meta_tensor_no_storage": Builder._meta,
+_COMPOSITES: dict[str, Callable[..., ObjectNode]] = {
+    "torch._utils._rebuild_sparse_tensor": TreeBuilder._sparse,
+    "torch._utils._rebuild_qtensor": TreeBuilder._quantized,
+    "torch._utils._rebuild_nested_tensor": TreeBuilder._nested,
+    "torch._utils._rebuild_meta_tensor_no_storage": TreeBuilder._meta,
 }
 
 
-def _global(name: str) -> Symbol | Record:
+def _global(name: str) -> Symbol | ObjectNode:
     short = name.removeprefix("torch.")
     if short != name and (short in DTYPES or short in QUANTIZED):
         return Symbol("dtype", short)
-    return Symbol("constant", short) if CONSTANT.fullmatch(name) else Record("foreign", {}, name)
+    return Symbol("constant", short) if CONSTANT.fullmatch(name) else ObjectNode("foreign", {}, name)
 
 
 def _lazy_operations(dtype: DType) -> set[str]:

@@ -7,18 +7,18 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from endospore.errors import UnknownFormatError
-from endospore.formats.checked import CheckedSource, Checksum, Tally
+from endospore.formats.checked import CheckedSource, ChecksummingReader, ExpectedChecksum
 from endospore.formats.options import Options
 from endospore.formats.readers import closing_on_error, head_of
-from endospore.formats.torch.allowed import Builder, storage_of
+from endospore.formats.torch.allowed import TreeBuilder, storage_of
 from endospore.formats.torch.container import MAGIC, Container
-from endospore.formats.torch.modules import Modules
+from endospore.formats.torch.pickled_modules import Modules
 from endospore.formats.torch.pickles import Persistent, read_pickle
-from endospore.formats.torch.views import Storage, View, Views
+from endospore.formats.torch.views import StorageBytes, StridedSource, StridedView
 from endospore.formats.untrusted import MAX_DOCUMENT_BYTES, parsing
-from endospore.storage.location import Location, Reader
-from endospore.tensors.source import Contents, TensorSource
+from endospore.storage.location import FileReader, Location
 from endospore.tensors.stream import BATCH_BYTES
+from endospore.tensors.tensor_source import Contents, TensorSource
 
 FORMAT = "torch"
 
@@ -27,10 +27,10 @@ _OLD_MAGIC = b"\x8a\x0a" + (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
 class _Parsed(NamedTuple):
     root: Any
-    builder: Builder
+    builder: TreeBuilder
     #: The storages, and the reader that they are stretches of.
-    reader: Reader
-    storages: dict[str, Storage]
+    reader: FileReader
+    storages: dict[str, StorageBytes]
     big_endian: bool = False
 
 
@@ -39,28 +39,28 @@ def open_archive(location: Location, options: Options) -> Contents:
         return read_archive(opened.enter_context(location.open()), verify=options.verify)
 
 
-def read_archive(reader: Reader, *, verify: bool, name: str = "") -> Contents:
+def read_archive(reader: FileReader, *, verify: bool, name: str = "") -> Contents:
     """`name` is the place of its tree in another. The source takes the reader."""
     with parsing("torch file", reader.origin):
         parse = _read_zip if head_of(reader).startswith(MAGIC) else _read_old
         root, builder, reader, storages, big_endian = parse(reader, name)
-        tally = Tally(reader)
-        source: TensorSource = Views(tally, builder.tensors, storages, big_endian=big_endian)
+        summing = ChecksummingReader(reader)
+        source: TensorSource = StridedSource(summing, builder.tensors, storages, big_endian=big_endian)
     users: defaultdict[str, list[str]] = defaultdict(list)
     for tensor_name, view in builder.tensors.items():
-        if isinstance(view, View) and view.span:
+        if isinstance(view, StridedView) and view.span:
             users[view.storage].append(tensor_name)
     checksums = [
-        Checksum(storages[key].crc, [[storages[key].stretch]], names, f"{names[0]!r} is damaged")
+        ExpectedChecksum(storages[key].crc, [[storages[key].stretch]], names, f"{names[0]!r} is damaged")
         for key, names in users.items()
         if storages[key].crc
     ]
     if verify:
-        source = CheckedSource(source, tally, checksums)
+        source = CheckedSource(source, summing, checksums)
     return Contents(root, source, FORMAT, checksummed=len(checksums) == len(users))
 
 
-def _read_zip(reader: Reader, name: str) -> _Parsed:
+def _read_zip(reader: FileReader, name: str) -> _Parsed:
     container = Container(reader)
     order = container.content("byteorder") if "byteorder" in container.entries else b"little"
     if order not in (b"little", b"big"):
@@ -71,7 +71,7 @@ def _read_zip(reader: Reader, name: str) -> _Parsed:
 
     def parse(part: str) -> _Parsed:
         document = container.content(f"{part}.pkl")
-        builder = Builder(len(document), Modules(code if is_script else None))
+        builder = TreeBuilder(len(document), Modules(code if is_script else None))
         root = builder.tree(read_pickle(io.BytesIO(document)), name)
         return _Parsed(root, builder, *container.storages(f"{part}/"), order == b"big")
 
@@ -82,20 +82,20 @@ def _read_zip(reader: Reader, name: str) -> _Parsed:
     return parsed
 
 
-def _first_pickles(reader: Reader, within: int) -> tuple[list[Any], list[Persistent], int]:
+def _first_pickles(reader: FileReader, within: int) -> tuple[list[Any], list[Persistent], int]:
     """A magic number, a version, the platform, the state and the storages' order, and where they end."""
     file, references = io.BytesIO(reader.read(0, min(reader.size, within))), list[Persistent]()
     return [read_pickle(file, references) for _ in range(5)], references, file.tell()
 
 
-def _read_old(reader: Reader, name: str) -> _Parsed:
+def _read_old(reader: FileReader, name: str) -> _Parsed:
     if _OLD_MAGIC not in head_of(reader)[:32]:
         raise UnknownFormatError("this is a pickle, but not one that torch.save wrote", path=reader.origin)
     try:
         (*_, state, keys), references, at = _first_pickles(reader, BATCH_BYTES)
     except ValueError:  # nothing says how long they are, and they seldom need more
         (*_, state, keys), references, at = _first_pickles(reader, MAX_DOCUMENT_BYTES)
-    builder = Builder(at)
+    builder = TreeBuilder(at)
     root, storages = builder.tree(state, name), {}
     typed = (storage_of(reference) for reference in references if not reference.is_class)
     itemsizes = {stored.key: stored.dtype.itemsize for stored in typed}
@@ -106,5 +106,5 @@ def _read_old(reader: Reader, name: str) -> _Parsed:
         at += 8 + nbytes
         if at > reader.size:
             raise reader.cut_short(at)
-        storages[key] = Storage(range(at - nbytes, at))
+        storages[key] = StorageBytes(range(at - nbytes, at))
     return _Parsed(root, builder, reader, storages)

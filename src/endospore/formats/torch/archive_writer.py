@@ -15,13 +15,13 @@ import numpy as np
 from endospore.errors import CorruptCheckpointError
 from endospore.formats.options import Options
 from endospore.formats.torch.allowed import CONSTANT
-from endospore.formats.torch.pickles import DICT, Call, Global, Persistent, write_pickle
+from endospore.formats.torch.pickles import DICT, Global, Persistent, PickleCall, write_pickle
 from endospore.formats.torch.views import QUANTIZED, STORAGES, UNTYPED_STORAGE
-from endospore.storage.location import Location, Writer
+from endospore.storage.location import FileWriter, Location
 from endospore.tensors import tree
 from endospore.tensors.dtypes import DTYPES, DType
-from endospore.tensors.source import Contents, TensorRef, TensorSource
 from endospore.tensors.stream import stream
+from endospore.tensors.tensor_source import Contents, TensorRef, TensorSource
 
 _ALIGNMENT = 64
 _LOCAL_HEADER_BYTES, _ZIP64_EXTRA_BYTES = 30, 20
@@ -33,10 +33,10 @@ def stored_dtype(dtype: DType) -> DType:
     return DTYPES[dtype.carrier.name] if dtype.name in _NOT_IN_TORCH else dtype
 
 
-class _Output:
+class _ZipOutput:
     """What `zipfile` needs of a file that cannot seek."""
 
-    def __init__(self, writer: Writer) -> None:
+    def __init__(self, writer: FileWriter) -> None:
         self.nbytes = 0
         self._writer = writer
 
@@ -58,7 +58,7 @@ def write_file(contents: Contents, location: Location, options: Options) -> None
         write_archive(writer, contents.tree, contents.source)
 
 
-def write_archive(writer: Writer, root: Any, source: TensorSource, *, keep_type: bool = False) -> int:
+def write_archive(writer: FileWriter, root: Any, source: TensorSource, *, keep_type: bool = False) -> int:
     """Append an archive of a tree and the tensors that it refers to. Returns its length.
 
     With `keep_type`, a `BytesIO` or a namespace at the root stays one, which DCP loads.
@@ -66,11 +66,11 @@ def write_archive(writer: Writer, root: Any, source: TensorSource, *, keep_type:
     keys: dict[str, str] = {}
     described = _described(root, source, keys)
     if keep_type and type(root) is tree.Symbol and root.kind == "bytesio":
-        described = Call(Global("_io.BytesIO"), state=(described, root.details[1], None), bare=True)
-    elif keep_type and type(root) is tree.Record and root.kind == "namespace":
-        described = Call(Global("argparse.Namespace"), state=described, bare=True)
+        described = PickleCall(Global("_io.BytesIO"), state=(described, root.details[1], None), bare=True)
+    elif keep_type and type(root) is tree.ObjectNode and root.kind == "namespace":
+        described = PickleCall(Global("argparse.Namespace"), state=described, bare=True)
     document = write_pickle(described)
-    output = _Output(writer)
+    output = _ZipOutput(writer)
     with zipfile.ZipFile(output, "w") as archive:
 
         def add(name: str, nbytes: int, pieces: Iterable[bytes | memoryview]) -> None:
@@ -103,11 +103,13 @@ def _described(node: Any, source: TensorSource, keys: dict[str, str]) -> Any:
         except (LookupError, TypeError, AttributeError, ValueError) as error:
             raise CorruptCheckpointError(f"a {node.kind} tensor is malformed", path=source.origin) from error
     if type(node) in tree.MAPPINGS:
-        plain = Call(DICT, pairs=[(inner(key), inner(value)) for key, value in node.items()])
+        plain = PickleCall(DICT, pairs=[(inner(key), inner(value)) for key, value in node.items()])
         if type(node) is Counter:
-            return Call(Global("collections.Counter"), (plain,))
+            return PickleCall(Global("collections.Counter"), (plain,))
         return (
-            Call(Global("collections.OrderedDict"), pairs=plain.pairs) if type(node) is OrderedDict else plain
+            PickleCall(Global("collections.OrderedDict"), pairs=plain.pairs)
+            if type(node) is OrderedDict
+            else plain
         )
     if type(node) in tree.SEQUENCES:
         return (tuple if type(node) is tuple else list)(map(inner, node))
@@ -119,7 +121,7 @@ def _described(node: Any, source: TensorSource, keys: dict[str, str]) -> Any:
                 Global(f"torch.{node.name}") if node.name in DTYPES or node.name in QUANTIZED else node.name
             )
         case tree.Symbol(kind="device"):
-            return Call(Global("torch.device"), (node.name,))
+            return PickleCall(Global("torch.device"), (node.name,))
         case tree.Symbol(kind="constant"):
             return (
                 Global(f"torch.{node.name}")
@@ -133,27 +135,27 @@ def _described(node: Any, source: TensorSource, keys: dict[str, str]) -> Any:
         case np.generic():
             return inner(node.item())
         case set() | frozenset():
-            return Call(Global("builtins.set"), (list(map(inner, node)),))
+            return PickleCall(Global("builtins.set"), (list(map(inner, node)),))
         case bytes():
-            return Call(Global("_codecs.encode"), (node.decode("latin1"), "latin1"))
+            return PickleCall(Global("_codecs.encode"), (node.decode("latin1"), "latin1"))
         case bytearray():
-            return Call(Global("builtins.bytearray"), (inner(bytes(node)),))
+            return PickleCall(Global("builtins.bytearray"), (inner(bytes(node)),))
         case complex():
-            return Call(Global("builtins.complex"), (node.real, node.imag))
+            return PickleCall(Global("builtins.complex"), (node.real, node.imag))
     return node
 
 
-def _layout(name: str) -> Call:
-    return Call(Global("torch.serialization._get_layout"), (f"torch.{name}",))
+def _layout(name: str) -> PickleCall:
+    return PickleCall(Global("torch.serialization._get_layout"), (f"torch.{name}",))
 
 
 def _strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(max(1, length) for length in shape[dim + 1 :]) for dim in range(len(shape)))
 
 
-def _composite(node: tree.Record, source: TensorSource, inner: Callable[[Any], Any]) -> Call:
-    def rebuild(what: str, *arguments: Any) -> Call:
-        return Call(Global(f"torch._utils._rebuild_{what}"), arguments)
+def _composite(node: tree.ObjectNode, source: TensorSource, inner: Callable[[Any], Any]) -> PickleCall:
+    def rebuild(what: str, *arguments: Any) -> PickleCall:
+        return PickleCall(Global(f"torch._utils._rebuild_{what}"), arguments)
 
     parts = {key: inner(value) for key, value in node.items()}
     if node.kind == "nested":
@@ -162,7 +164,7 @@ def _composite(node: tree.Record, source: TensorSource, inner: Callable[[Any], A
     if node.kind == "meta":
         return rebuild("meta_tensor_no_storage", parts["dtype"], size, _strides(size), False)
     if node.kind == "sparse":
-        data: tuple[Any, ...] = (parts["indices"], parts["values"], Call(Global("torch.Size"), (size,)))
+        data: tuple[Any, ...] = (parts["indices"], parts["values"], PickleCall(Global("torch.Size"), (size,)))
         is_coo = node["layout"] == "sparse_coo"
         data = (*data, parts["coalesced"]) if is_coo else (parts["compressed_indices"], *data)
         return rebuild("sparse_tensor", _layout(node["layout"]), data)
@@ -172,20 +174,20 @@ def _composite(node: tree.Record, source: TensorSource, inner: Callable[[Any], A
     if "axis" in node:
         has_floats = source.tensors[node["zero_point"].name].dtype.kind == "float"
         scheme, numbers = "per_channel_affine" + "_float_qparams" * has_floats, [*numbers, parts["axis"]]
-    hooks = Call(Global("collections.OrderedDict"))
+    hooks = PickleCall(Global("collections.OrderedDict"))
     return rebuild(
         "qtensor", storage, 0, size, _strides(size), (Global(f"torch.{scheme}"), *numbers), False, hooks
     )
 
 
-def _tensor(name: str, source: TensorSource, key: str) -> Call:
+def _tensor(name: str, source: TensorSource, key: str) -> PickleCall:
     info = source.tensors[name]
     dtype, shape = stored_dtype(info.dtype), info.shape
     if dtype is not info.dtype:
         warnings.warn(f"torch has no {info.dtype}, so its tensors are written as {dtype} bytes", stacklevel=1)
-    rest = (0, shape, _strides(shape), False, Call(Global("collections.OrderedDict")))
+    rest = (0, shape, _strides(shape), False, PickleCall(Global("collections.OrderedDict")))
     if dtype in _STORAGE_OF:
         storage = Persistent(("storage", Global(_STORAGE_OF[dtype]), key, "cpu", math.prod(shape)))
-        return Call(Global("torch._utils._rebuild_tensor_v2"), (storage, *rest))
+        return PickleCall(Global("torch._utils._rebuild_tensor_v2"), (storage, *rest))
     storage = Persistent(("storage", Global(UNTYPED_STORAGE), key, "cpu", info.nbytes))
-    return Call(Global("torch._utils._rebuild_tensor_v3"), (storage, *rest, Global(f"torch.{dtype}")))
+    return PickleCall(Global("torch._utils._rebuild_tensor_v3"), (storage, *rest, Global(f"torch.{dtype}")))

@@ -12,10 +12,10 @@ from itertools import accumulate
 from zlib_ng.zlib_ng import crc32
 
 from endospore.errors import CorruptCheckpointError, UnknownFormatError
-from endospore.formats.readers import Wrapper, as_file, cut_at
-from endospore.formats.torch.views import Storage
+from endospore.formats.readers import ReaderWrapper, as_file, cut_at
+from endospore.formats.torch.views import StorageBytes
 from endospore.formats.untrusted import MAX_DOCUMENT_BYTES
-from endospore.storage.location import Buffer, Reader
+from endospore.storage.location import Buffer, FileReader
 from endospore.tensors.stream import BATCH_BYTES
 
 MAGIC = b"PK\x03\x04"
@@ -28,7 +28,7 @@ _MAX_RATIO = 1032
 class Container:
     """Entries go by their names less the archive's own folder. Raises `ValueError` where it is malformed."""
 
-    def __init__(self, file: Reader) -> None:
+    def __init__(self, file: FileReader) -> None:
         try:
             with zipfile.ZipFile(as_file(file)) as archive:
                 entries = [
@@ -59,7 +59,7 @@ class Container:
             raise ValueError(f"its {name:.100} does not match its checksum")
         return data
 
-    def storages(self, folder: str) -> tuple[Reader, dict[str, Storage]]:
+    def storages(self, folder: str) -> tuple[FileReader, dict[str, StorageBytes]]:
         """The storages in a folder by their keys, and the reader that their stretches are of."""
         entries = {n.removeprefix(folder): e for n, e in self.entries.items() if n.startswith(folder)}
         reader, stretches = self._file, list(map(self._stretch, entries.values()))
@@ -67,7 +67,7 @@ class Container:
             reader = inflated = _Inflated(reader, list(zip(entries.values(), stretches, strict=True)))
             stretches = list(map(range, inflated.starts, inflated.starts[1:]))
         pairs = zip(entries.items(), stretches, strict=True)
-        return reader, {key: Storage(stretch, entry.CRC) for (key, entry), stretch in pairs}
+        return reader, {key: StorageBytes(stretch, entry.CRC) for (key, entry), stretch in pairs}
 
     def _stretch(self, entry: zipfile.ZipInfo) -> range:
         """Where its bytes lie, as they are stored."""
@@ -86,10 +86,10 @@ class Container:
         return range(start, start + nbytes)
 
 
-class _Inflated(Wrapper):
+class _Inflated(ReaderWrapper):
     """Entries that may be compressed, laid end to end as they were before. It keeps the last one read."""
 
-    def __init__(self, inner: Reader, entries: Sequence[tuple[zipfile.ZipInfo, range]]) -> None:
+    def __init__(self, inner: FileReader, entries: Sequence[tuple[zipfile.ZipInfo, range]]) -> None:
         super().__init__(inner)
         if sum(len(stretch) for _, stretch in entries) > inner.size:
             raise ValueError("its entries overlap")

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from endospore.formats.torch.pickles import Call
-from endospore.tensors.source import is_valid_shape
+from endospore.formats.torch.pickles import PickleCall
+from endospore.tensors.tensor_source import is_valid_shape
 
 #: The function's own name is the one group.
 FUNCTION = re.compile(r"numpy\._?core\.(?:multiarray|numeric)\.(scalar|_reconstruct|_frombuffer)")
 
 
-def numpy_value(call: Call, function: str, as_bytes: Callable[[Any], bytes]) -> Any:
+def numpy_value(call: PickleCall, function: str, as_bytes: Callable[[Any], bytes]) -> Any:
     """An array or a scalar of numbers, a `str` or a list of them, or None for any other type."""
     shape: Any
     axes, fortran = None, False

@@ -21,7 +21,7 @@ class Global:
 
 
 @dataclass(eq=False, slots=True, repr=False)
-class Call:
+class PickleCall:
     """An object that the pickle would make, and what it would then put into it."""
 
     function: Any
@@ -70,7 +70,7 @@ def read_pickle(file: io.BytesIO, references: list[Persistent] | None = None) ->
 
     Each `Persistent` is also added to `references`.
     """
-    machine = _Machine([] if references is None else references)
+    machine = _PickleParser([] if references is None else references)
     try:
         for count, (opcode, argument, _) in enumerate(pickletools.genops(file)):
             if count > MAX_OPCODES:
@@ -81,7 +81,7 @@ def read_pickle(file: io.BytesIO, references: list[Persistent] | None = None) ->
         raise ValueError(f"its instructions make no sense at byte {file.tell()}") from error
 
 
-class _Machine:
+class _PickleParser:
     def __init__(self, references: list[Persistent]) -> None:
         self._references = references
         self.stack: list[Any] = []
@@ -134,9 +134,9 @@ class _Machine:
             case "EMPTY_LIST":
                 return []
             case "EMPTY_DICT" | "EMPTY_SET":
-                return Call(DICT if name == "EMPTY_DICT" else _SET)
+                return PickleCall(DICT if name == "EMPTY_DICT" else _SET)
             case "FROZENSET":
-                return Call(_FROZENSET, items=self._since_mark())
+                return PickleCall(_FROZENSET, items=self._since_mark())
             case "GLOBAL" | "STACK_GLOBAL":
                 parts = argument.split(" ", 1) if argument else self._take(2)
                 return Global(
@@ -146,7 +146,7 @@ class _Machine:
                 function, args, *_ = self._take(3 if name == "NEWOBJ_EX" else 2)
                 if type(args) is not tuple:
                     raise ValueError("a call's arguments are not a tuple")
-                return Call(function, args, bare=name != "REDUCE")
+                return PickleCall(function, args, bare=name != "REDUCE")
             case "BINPERSID":
                 self._references.append(Persistent(self.stack.pop()))
                 return self._references[-1]
@@ -157,12 +157,12 @@ class _Machine:
 
 def write_pickle(value: Any) -> bytes:
     """The reverse of `read_pickle`, in the instructions that `torch.load(weights_only=True)` accepts."""
-    writer = _Writer()
+    writer = _PickleWriter()
     writer.emit(value)
     return pickle.PROTO + b"\x02" + writer.out + pickle.STOP
 
 
-class _Writer:
+class _PickleWriter:
     def __init__(self) -> None:
         self.out = bytearray()
         #: For each text and global so far, the instruction that repeats it.
@@ -186,7 +186,7 @@ class _Writer:
             case Persistent():
                 self.emit(value.id)
                 self.out += pickle.BINPERSID
-            case Call():
+            case PickleCall():
                 self._call(value)
             case _:
                 raise TypeError(f"a {type(value).__name__} has no place in a pickle of ours")
@@ -207,7 +207,7 @@ class _Writer:
             self.emit(value)
         self.out += closing
 
-    def _call(self, call: Call) -> None:
+    def _call(self, call: PickleCall) -> None:
         if call.function == DICT:
             self.out += pickle.EMPTY_DICT
         else:

@@ -10,11 +10,11 @@ import numpy as np
 
 from endospore.errors import CorruptCheckpointError
 from endospore.formats.packed import PackedSource
-from endospore.storage.location import Reader
+from endospore.storage.location import FileReader
 from endospore.tensors.dtypes import DTYPES, Array, DType
 from endospore.tensors.region import Region, Shape
-from endospore.tensors.source import Read, TensorSource, whole_tensor
 from endospore.tensors.stream import BATCH_BYTES
+from endospore.tensors.tensor_source import Read, TensorSource, whole_tensor
 from endospore.tensors.threads import for_each
 
 #: `expand` makes a tensor larger than its storage. This is by how much, over a whole file.
@@ -46,13 +46,13 @@ QUANTIZED = {
 UNTYPED_STORAGE = "torch.storage.UntypedStorage"
 
 
-class Storage(NamedTuple):
+class StorageBytes(NamedTuple):
     stretch: range
     #: 0 if torch did not compute one.
     crc: int = 0
 
 
-class View(NamedTuple):
+class StridedView(NamedTuple):
     """A tensor as torch stores it. The offset and strides count elements."""
 
     storage: str
@@ -72,14 +72,14 @@ class View(NamedTuple):
         return 1 + sum((length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True))
 
 
-class Views(TensorSource):
+class StridedSource(TensorSource):
     """Tensors with any strides, in storages of one file, and the small arrays from inside its pickle."""
 
     def __init__(
         self,
-        reader: Reader,
-        found: Mapping[str, View | Array],
-        storages: Mapping[str, Storage],
+        reader: FileReader,
+        found: Mapping[str, StridedView | Array],
+        storages: Mapping[str, StorageBytes],
         *,
         big_endian: bool,
     ) -> None:
@@ -90,8 +90,11 @@ class Views(TensorSource):
         expansion = 0
         for name, view in found.items():
             tensors[name] = whole_tensor(DTYPES[view.dtype.name], view.shape)
-            if isinstance(view, View):
-                size, stretch = view.dtype.itemsize, storages.get(view.storage, Storage(range(0))).stretch
+            if isinstance(view, StridedView):
+                size, stretch = (
+                    view.dtype.itemsize,
+                    storages.get(view.storage, StorageBytes(range(0))).stretch,
+                )
                 if view.span and (view.offset + view.span) * size > len(stretch):
                     message = f"the storage of {name!r} is missing or too small"
                     raise CorruptCheckpointError(message, path=self.origin, tensors=[name])
@@ -110,12 +113,12 @@ class Views(TensorSource):
 
     def _read_other(self, read: Read) -> None:
         view = self._found[read.name]
-        if isinstance(view, View):
+        if isinstance(view, StridedView):
             self._read_strided(self._offsets[read.name], view, read.region, read.out)
         else:
             read.out[...] = view[read.region.index]
 
-    def _read_strided(self, base: int, view: View, region: Region, out: Array) -> None:
+    def _read_strided(self, base: int, view: StridedView, region: Region, out: Array) -> None:
         """Halve the region where it reaches furthest, until it lies in a short stretch of the file."""
         if not region.size:
             return
@@ -147,9 +150,9 @@ class Views(TensorSource):
         self._reader.close()
 
 
-def _is_packed(view: View | Array) -> bool:
+def _is_packed(view: StridedView | Array) -> bool:
     return (
-        isinstance(view, View)
+        isinstance(view, StridedView)
         and not (view.conjugate or view.negate)
         and all(
             length == 1 or stride == math.prod(view.shape[dim + 1 :])

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 
 from endospore.api.saving import save, write_contents
-from endospore.formats.huggingface.layout import WeightsName
-from endospore.formats.huggingface.writer import write_huggingface
+from endospore.formats.huggingface.file_names import WeightsName
+from endospore.formats.huggingface.hf_writer import write_huggingface
 from endospore.formats.options import Options
 from endospore.integrations.hf.progress import POSITION_FILE, VERSION, Position, Progress
 from endospore.integrations.hf.recipe import Recipe

@@ -17,7 +17,7 @@ import torch
 from endospore.api.loading import load
 from endospore.api.saving import save_async
 from endospore.checkpoint.pending import PendingSave
-from endospore.checkpoint.team import TIMEOUT_S
+from endospore.checkpoint.save_group import TIMEOUT_S
 from endospore.errors import UsageError
 from endospore.integrations.lightning import hyperparameters
 from endospore.pytorch.data.batches import map_tensors

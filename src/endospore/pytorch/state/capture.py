@@ -8,14 +8,14 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from endospore.checkpoint.capture import Capture, unsupported
+from endospore.checkpoint.state_capture import Capture, unsupported
 from endospore.pytorch.state import composite, dtensor, optimizers, subclasses
 from endospore.pytorch.state.libraries import plain_module, plain_optimizer
 from endospore.pytorch.state.modules import ModuleStates
 from endospore.pytorch.state.source import TorchSource
 from endospore.pytorch.state.tensors import FROM_TORCH, identity, obstacle
 from endospore.tensors import tree
-from endospore.tensors.source import Contents, TensorRef, whole_tensor
+from endospore.tensors.tensor_source import Contents, TensorRef, whole_tensor
 
 
 class _TorchCapture(Capture):
@@ -62,7 +62,7 @@ class _TorchCapture(Capture):
         packed = optimizers.by_key(packed, optimizers.parameter_keys(optimizer, self._modules))
         return {k: self.visit(v, tree.join(name, k), volatile=k != "state") for k, v in packed.items()}
 
-    def _tensor(self, tensor: torch.Tensor, name: str, volatile: bool) -> TensorRef | tree.Record:
+    def _tensor(self, tensor: torch.Tensor, name: str, volatile: bool) -> TensorRef | tree.ObjectNode:
         tensor = dtensor.arrived(tensor)
         sharded = tensor if type(tensor) is not torch.Tensor and dtensor.is_dtensor(tensor) else None
         local = tensor if sharded is None else dtensor.local_tensor(sharded)
@@ -70,7 +70,7 @@ class _TorchCapture(Capture):
             if not composite.kind_of(tensor):
                 raise unsupported(name, problem)
             parts = composite.take_apart(tensor)
-            return tree.Record(parts.kind, self.visit(dict(parts), name, volatile=volatile))
+            return tree.ObjectNode(parts.kind, self.visit(dict(parts), name, volatile=volatile))
         dtype = FROM_TORCH[local.dtype]
         if sharded is None:
             ref, is_new = self.register(name, whole_tensor(dtype, local.shape), identity(local), "tensor")

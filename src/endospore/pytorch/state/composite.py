@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from endospore.errors import CorruptCheckpointError
-from endospore.tensors.tree import Record
+from endospore.tensors.tree import ObjectNode
 
 _BY_ROW = (torch.sparse_csr, torch.sparse_bsr)
 _SPARSE = {
@@ -27,13 +27,13 @@ def kind_of(tensor: torch.Tensor) -> str | None:
     return "quantized" if tensor.is_quantized else "nested" if tensor.is_nested else None
 
 
-def take_apart(tensor: torch.Tensor) -> Record:
+def take_apart(tensor: torch.Tensor) -> ObjectNode:
     """The record of a tensor that has a `kind_of`, holding live tensors and plain values."""
     tensor = tensor.detach()
     items: dict[str, Any]
     if tensor.is_nested:
         items = {"values": tensor.values(), "sizes": tensor._nested_tensor_size()}
-        return Record(
+        return ObjectNode(
             "nested",
             items
             | {
@@ -45,11 +45,11 @@ def take_apart(tensor: torch.Tensor) -> Record:
     if tensor.is_quantized:
         items = {"dtype": str(tensor.dtype).removeprefix("torch."), "size": size, "values": tensor.int_repr()}
         if tensor.qscheme() == torch.per_tensor_affine:
-            return Record(
+            return ObjectNode(
                 "quantized", items | {"scale": tensor.q_scale(), "zero_point": tensor.q_zero_point()}
             )
         scale, zero_point = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
-        return Record(
+        return ObjectNode(
             "quantized",
             items | {"scale": scale, "zero_point": zero_point, "axis": tensor.q_per_channel_axis()},
         )
@@ -65,10 +65,10 @@ def take_apart(tensor: torch.Tensor) -> Record:
         items["compressed_indices"] = tensor.crow_indices() if by_row else tensor.ccol_indices()
         items["indices"] = tensor.col_indices() if by_row else tensor.row_indices()
         items["values"] = tensor.values()
-    return Record("sparse", items)
+    return ObjectNode("sparse", items)
 
 
-def put_together(record: Record) -> torch.Tensor:
+def put_together(record: ObjectNode) -> torch.Tensor:
     """The tensor of a record that holds tensors. They come from a file, so every index is checked."""
     build = {"sparse": _sparse, "quantized": _quantized, "nested": _nested, "meta": _meta}[record.kind]
     try:
@@ -77,7 +77,7 @@ def put_together(record: Record) -> torch.Tensor:
         raise CorruptCheckpointError(f"a {record.kind} tensor is malformed: {error!s:.300}") from error
 
 
-def _sparse(record: Record) -> torch.Tensor:
+def _sparse(record: ObjectNode) -> torch.Tensor:
     layout, parts = _SPARSE[record["layout"]], (record["indices"], record["values"], record["size"])
     if layout is torch.sparse_coo:
         return torch.sparse_coo_tensor(*parts, is_coalesced=record["coalesced"], check_invariants=True)
@@ -86,7 +86,7 @@ def _sparse(record: Record) -> torch.Tensor:
     )
 
 
-def _quantized(record: Record) -> torch.Tensor:
+def _quantized(record: ObjectNode) -> torch.Tensor:
     size, values = record["size"], record["values"].contiguous().reshape(-1).view(torch.uint8)
     if record["dtype"] not in _QUANTIZED or not 0 <= math.prod(size) <= 4 * len(values):
         raise ValueError("its type is unknown, or it has too few values")
@@ -106,7 +106,7 @@ def _quantized(record: Record) -> torch.Tensor:
     return tensor
 
 
-def _nested(record: Record) -> torch.Tensor:
+def _nested(record: ObjectNode) -> torch.Tensor:
     values, sizes = record["values"].clone(), record["sizes"].tolist()  # so that its storage holds no more
     if sum(map(math.prod, sizes)) > values.numel():
         raise ValueError("it has too few values")
@@ -115,7 +115,7 @@ def _nested(record: Record) -> torch.Tensor:
     return torch.nested.nested_tensor(parts, dtype=values.dtype)
 
 
-def _meta(record: Record) -> torch.Tensor:
+def _meta(record: ObjectNode) -> torch.Tensor:
     return torch.empty(record["size"], dtype=record["dtype"], device="meta")
 
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 
-from endospore.checkpoint.capture import unsupported
+from endospore.checkpoint.state_capture import unsupported
 from endospore.tensors.dtypes import DType
 from endospore.tensors.region import Region, Shape
-from endospore.tensors.source import TensorInfo
+from endospore.tensors.tensor_source import TensorInfo
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor

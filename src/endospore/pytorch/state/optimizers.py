@@ -14,7 +14,7 @@ from endospore.pytorch.state.dtensor import empty_beside, is_dtensor
 from endospore.pytorch.state.modules import ModuleStates
 from endospore.pytorch.state.tensors import torch_dtype
 from endospore.tensors import tree
-from endospore.tensors.source import TensorInfo
+from endospore.tensors.tensor_source import TensorInfo
 
 _ADAM = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"}
 _STATE_KEYS = {

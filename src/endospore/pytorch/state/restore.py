@@ -12,10 +12,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from endospore.checkpoint.capture import unsupported
-from endospore.checkpoint.report import LoadReport
-from endospore.checkpoint.restore import ABSENT, Restore, kind_of
+from endospore.checkpoint.load_report import LoadReport
 from endospore.checkpoint.selection import Selection
+from endospore.checkpoint.state_capture import unsupported
+from endospore.checkpoint.state_restore import ABSENT, Restore, kind_of
 from endospore.formats.native.codec import encode_tree
 from endospore.pytorch import devices
 from endospore.pytorch.state import composite, dtensor, hooks, optimizers, subclasses
@@ -34,7 +34,7 @@ from endospore.pytorch.state.tensors import (
 from endospore.tensors import tree
 from endospore.tensors.dtypes import Array, DType
 from endospore.tensors.region import Region
-from endospore.tensors.source import Contents, TensorRef, require_cover, whole_tensor
+from endospore.tensors.tensor_source import Contents, TensorRef, require_cover, whole_tensor
 
 
 class TorchRestore(Restore):
@@ -98,11 +98,11 @@ class TorchRestore(Restore):
             else self.build(saved, place, name)
         )
 
-    def new_tensor(self, saved: TensorRef | tree.Record, template: Any, name: str) -> Any:
+    def new_tensor(self, saved: TensorRef | tree.ObjectNode, template: Any, name: str) -> Any:
         """It is placed as the template is."""
         if not isinstance(template, torch.Tensor):
             return super().new_tensor(saved, template, name)
-        if isinstance(saved, tree.Record):
+        if isinstance(saved, tree.ObjectNode):
             return self.read_now(saved).to(template.device if saved.kind != "meta" else "meta")
         info = self.source.tensors[saved.name]
         if dtensor.is_dtensor(template):

@@ -16,7 +16,7 @@ from endospore.pytorch.state.readback import Readback
 from endospore.pytorch.state.restore import restore
 from endospore.pytorch.state.source import TorchSource
 from endospore.tensors.memory import lay_out, snapshot, snapshot_bytes
-from endospore.tensors.source import Contents, TensorInfo, TensorSource
+from endospore.tensors.tensor_source import Contents, TensorInfo, TensorSource
 
 # Settings that change at every step are written as a Python literal, which is ten times as fast.
 _LITERAL, _LITERAL_BYTES = bytes(8), 4 << 10

@@ -13,14 +13,14 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from endospore.checkpoint.capture import LiveSource
+from endospore.checkpoint.state_capture import LiveSource
 from endospore.pytorch import devices
 from endospore.pytorch.state.dtensor import is_dtensor, local_tensor
 from endospore.pytorch.state.readback import Later, Readback
 from endospore.pytorch.state.tensors import as_array, as_bits, as_tensor, is_in_host_memory, version
 from endospore.tensors.dtypes import Array
 from endospore.tensors.memory import MemorySource
-from endospore.tensors.source import Read
+from endospore.tensors.tensor_source import Read
 
 _frozen: list[weakref.ref[TorchSource]] = []
 

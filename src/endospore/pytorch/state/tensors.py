@@ -13,7 +13,7 @@ from endospore.checkpoint.materialize import NumpyValues
 from endospore.errors import CheckpointError
 from endospore.pytorch.state import composite
 from endospore.tensors.dtypes import DTYPES, Array, DType
-from endospore.tensors.tree import Record, Symbol, is_composite_tensor
+from endospore.tensors.tree import ObjectNode, Symbol, is_composite_tensor
 
 _TO_TORCH: dict[DType, torch.dtype] = {
     dtype: found
@@ -114,7 +114,7 @@ class TorchValues(NumpyValues):
                 return torch.device(symbol.name)
         raise CheckpointError(f"this release of torch has no {symbol.kind} {symbol.name!r:.80}")
 
-    def record(self, record: Record) -> Any:
+    def record(self, record: ObjectNode) -> Any:
         return composite.put_together(record) if is_composite_tensor(record) else super().record(record)
 
 

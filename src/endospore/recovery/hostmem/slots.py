@@ -13,7 +13,7 @@ from typing import Protocol
 
 from zlib_ng.zlib_ng import crc32
 
-from endospore.checkpoint.keyvalue import Store, set_in_parts
+from endospore.checkpoint.keyvalue import KeyValueStore, set_in_parts
 from endospore.errors import RecoveryError
 
 SLOTS = 32
@@ -141,7 +141,7 @@ class MemorySlots:
 class StoreSlots:
     """Slots in torch's store, which under torchrun is all that outlives a worker."""
 
-    def __init__(self, store: Store, prefix: str) -> None:
+    def __init__(self, store: KeyValueStore, prefix: str) -> None:
         self._store, self._prefix = store, prefix
 
     def put(self, slot: int, data: bytes) -> None:

@@ -15,13 +15,13 @@ import torch
 import torch.distributed as dist
 
 from endospore.api import live
-from endospore.api.series import Checkpoints, destination_of
-from endospore.checkpoint import pending, series
-from endospore.checkpoint.capture import LiveSource
+from endospore.api.checkpoint_series import Checkpoints, destination_of
+from endospore.checkpoint import pending, step_folders
 from endospore.checkpoint.commit import Destination, commit
+from endospore.checkpoint.save_group import SaveGroup
 from endospore.checkpoint.selection import Selection
-from endospore.checkpoint.team import Team
-from endospore.checkpoint.writer import Stage
+from endospore.checkpoint.shard_writer import Stage
+from endospore.checkpoint.state_capture import LiveSource
 from endospore.errors import (
     CheckpointError,
     CorruptCheckpointError,
@@ -47,7 +47,7 @@ from endospore.recovery.state.snapshots import Snapshot, Snapshots, Use
 from endospore.storage.locate import locate
 from endospore.tensors.dtypes import Array
 from endospore.tensors.memory import snapshot_bytes
-from endospore.tensors.source import Read, TensorSource
+from endospore.tensors.tensor_source import Read, TensorSource
 
 _BACKGROUND_BYTES = 32 << 20  # A smaller snapshot is taken at once.
 _MOST_GROWTH = 5.0  # As Adam's state brings. A tiny snapshot's cost is mostly fixed, and does not scale.
@@ -206,7 +206,7 @@ class Checkpointer:
         self.wait_staged()
         self.finish_save()
         with self._waiting_for_storage():
-            pending.settle()
+            pending.wait_for_save()
 
     def close(self) -> None:
         self._copier.shutdown()
@@ -240,21 +240,27 @@ class Checkpointer:
         point = taken.record.point
         destination = destination_of(self._checkpoints, point.step)
         by_rank = {self._session.rank: taken.record}
-        write = self._writer(taken, by_rank, live.current_team(local=False), destination)
+        write = self._writer(taken, by_rank, live.current_save_group(local=False), destination)
         self._saving = point, pending.start(destination.location, source, write)
 
     def _writer(
-        self, taken: Snapshot, by_rank: Mapping[int, Record], team: Team, destination: Destination
+        self, taken: Snapshot, by_rank: Mapping[int, Record], save_group: SaveGroup, destination: Destination
     ) -> Callable[[Stage], None]:
         """Returns what writes this rank's part."""
-        meeting = team.meet(f"save {destination.location}", timeout_s=self._session.config.timeout_s)
-        contents, volatile, role = snapshots.to_save(taken, by_rank, self._session.size, leads=team.leads)
+        exchange = save_group.new_exchange(
+            f"save {destination.location}", timeout_s=self._session.config.timeout_s
+        )
+        contents, volatile, role = snapshots.to_save(
+            taken, by_rank, self._session.size, leads=save_group.is_leader
+        )
 
         def write(stage: Stage) -> None:
             def staged(source: TensorSource) -> TensorSource:
-                return _Interruptible(stage(source), team.check) if team.size > 1 else stage(source)
+                return (
+                    _Interruptible(stage(source), save_group.check) if save_group.size > 1 else stage(source)
+                )
 
-            commit(contents, destination, meeting, volatile=volatile, stage=staged, role=role)
+            commit(contents, destination, exchange, volatile=volatile, stage=staged, role=role)
 
         return write
 
@@ -322,7 +328,7 @@ class Checkpointer:
     def _checkpoint_steps(self) -> list[int]:
         if self._folder is None:
             return []
-        found = series.survey(locate(self._folder), None)
+        found = step_folders.scan_series(locate(self._folder), None)
         return sorted({*(saved.step for saved in found.committed), *(n for n, _, _ in found.damaged)})[::-1]
 
     def _target(self, record: Record) -> dict[str, Any]:
@@ -365,14 +371,14 @@ class Checkpointer:
             by_rank = {rank: r for rank, r in enumerate(found if stores.records else [record]) if r}
             held = {by_rank[rank].bulk_key for rank in writers if rank in by_rank}
             if len(by_rank) == session.size and all(r.bulk_key in held for r in by_rank.values()):
-                team = Team(
+                save_group = SaveGroup(
                     session.present_store,
                     session.rank,
                     writers,
                     prefix=f"last-breath/{session.comm.generation}",
                 )
                 destination = job_state.last_breath_destination(self._folder, record.point.step)
-                self._writer(self._live(*intact)[0], by_rank, team, destination)(_unstaged)
+                self._writer(self._live(*intact)[0], by_rank, save_group, destination)(_unstaged)
                 return record.point.step
         if order and session.rank != order.writers[0]:
             return saved

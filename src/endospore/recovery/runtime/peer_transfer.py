@@ -25,7 +25,7 @@ from endospore.recovery.hostmem.slots import SLOTS, MemorySlots
 from endospore.tensors.dtypes import Array
 from endospore.tensors.memory import arena, snapshot_bytes
 from endospore.tensors.region import Region, Shape
-from endospore.tensors.source import Contents, Read, TensorInfo, TensorSource
+from endospore.tensors.tensor_source import Contents, Read, TensorInfo, TensorSource
 
 CHUNK_BYTES = 32 << 20
 _SLOT = SLOTS - 1  # It is never sealed, so it is not copied to another node.

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from msgspec.structs import replace
 
-from endospore.checkpoint.team import Team, install_team
+from endospore.checkpoint.save_group import SaveGroup, install_save_group
 from endospore.diagnostics.order.live import Tail
 from endospore.errors import RecoveryError
 from endospore.pytorch.activity import slow_work_under_way
@@ -144,7 +144,7 @@ class WorkerSession:
         self._connect()
 
     def close(self) -> None:
-        install_team(None)
+        install_save_group(None)
         self._client.close()
         self.comm.close()
         self.readbacks.close()
@@ -243,8 +243,8 @@ class WorkerSession:
     def _connect(self, keep: Collection[str] = ()) -> None:
         self.comm.connect(generation := self.worker.generation, keep)
         prefix = f"team/{generation}"
-        install_team(
-            Team(
+        install_save_group(
+            SaveGroup(
                 self.present_store,
                 self.rank,
                 range(self.size),

@@ -9,11 +9,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from endospore.checkpoint import series
+from endospore.checkpoint import step_folders
 from endospore.checkpoint.commit import Destination
-from endospore.checkpoint.merge import Role
+from endospore.checkpoint.merge import WriterRole
 from endospore.errors import CorruptCheckpointError, UnknownFormatError
-from endospore.formats.native.manifest import Stamp
+from endospore.formats.native.manifest import StepInfo
 from endospore.formats.options import Options
 from endospore.recovery.protocol.messages import Point
 from endospore.recovery.state import records
@@ -22,7 +22,7 @@ from endospore.storage.locate import locate
 from endospore.tensors.assembly import Assembly, Part
 from endospore.tensors.dtypes import DTYPES
 from endospore.tensors.memory import MemorySource
-from endospore.tensors.source import Contents, TensorRef, whole_tensor
+from endospore.tensors.tensor_source import Contents, TensorRef, whole_tensor
 
 JOB_KEY = "endospore"
 
@@ -56,11 +56,11 @@ class _CursorV1(msgspec.Struct):
     first_epoch: int = 0
 
 
-def role(record: Record, by_rank: Mapping[int, Record], size: int) -> Role:
+def role(record: Record, by_rank: Mapping[int, Record], size: int) -> WriterRole:
     """A writer stands for each of the ranks whose record goes with the same bulk state as its own."""
     key = record.bulk_key
     ranks = tuple(rank for rank, other in by_rank.items() if other.bulk_key == key)
-    return Role(ranks, size, key, by_rank=(JOB_KEY, "ranks"))
+    return WriterRole(ranks, size, key, by_rank=(JOB_KEY, "ranks"))
 
 
 def with_job_state(contents: Contents, by_rank: Mapping[int, Record], size: int) -> Contents:
@@ -119,6 +119,6 @@ def _from_version_1(data: bytes, everyones: list[bytes], size: int) -> JobState:
 
 def last_breath_destination(folder: str, step: int) -> Destination:
     """This takes no lock, since the job has it, and it prunes nothing."""
-    location = series.step_folder(locate(folder), step)
-    revive = (location / series.ABANDONED_NAME).delete
-    return Destination(location=location, options=Options(), stamp=Stamp(step, {}), after=revive)
+    location = step_folders.step_folder(locate(folder), step)
+    revive = (location / step_folders.ABANDONED_NAME).delete
+    return Destination(location=location, options=Options(), stamp=StepInfo(step, {}), after=revive)

@@ -38,7 +38,7 @@ from endospore.recovery.state.rank_state import (
     is_small,
 )
 from endospore.recovery.state.records import Entries, Record
-from endospore.tensors.source import Contents
+from endospore.tensors.tensor_source import Contents
 from endospore.variables.discovery import FoundState, attribute_state
 
 GENERATORS, LOADERS = "generators", "loaders"

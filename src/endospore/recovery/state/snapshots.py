@@ -17,8 +17,8 @@ import msgspec
 from zlib_ng.zlib_ng import crc32
 
 from endospore.checkpoint.commit import commit_for_ranks
-from endospore.checkpoint.merge import Role
-from endospore.checkpoint.writer import Obey, ShardWriter
+from endospore.checkpoint.merge import WriterRole
+from endospore.checkpoint.shard_writer import RequestHandler, ShardWriter
 from endospore.errors import RecoveryError
 from endospore.formats.native.codec import describe, read_description
 from endospore.recovery.hostmem.slots import ReadableSlots
@@ -29,7 +29,7 @@ from endospore.recovery.state.rank_state import STATE
 from endospore.recovery.state.records import FIRST_FREE_SLOT, Record
 from endospore.tensors.assembly import Assembly, Part, renamed
 from endospore.tensors.memory import lay_out, snapshot, snapshot_bytes
-from endospore.tensors.source import Contents, TensorInfo
+from endospore.tensors.tensor_source import Contents, TensorInfo
 
 _SLOTS = (FIRST_FREE_SLOT, FIRST_FREE_SLOT + 1)  # Each one's record is two slots further on.
 _HEADER_BYTES = 4 << 10
@@ -155,7 +155,7 @@ class WriteRequest(msgspec.Struct, frozen=True):
     folder: str
 
 
-def open_writer(stores: Mapping[int, SnapshotSlots], request: WriteRequest) -> Obey | None:
+def open_writer(stores: Mapping[int, SnapshotSlots], request: WriteRequest) -> RequestHandler | None:
     """What streams a snapshot from the slots of its host to storage. None if they do not hold it whole."""
     rank, by_rank = request.rank, request.by_rank
     if rank not in stores:
@@ -173,13 +173,13 @@ def open_writer(stores: Mapping[int, SnapshotSlots], request: WriteRequest) -> O
         *to_save(taken, by_rank, request.size, leads=0 in by_rank), rank=min(by_rank), folder=folder
     )
 
-    def obey(order: bytes) -> bytes:
-        report = writer.obey(order)
+    def handle(message: bytes) -> bytes:
+        report = writer.handle(message)
         if held() != before:  # A worker that is still alive empties a slot before it writes there.
             raise RecoveryError(f"rank {rank}'s snapshot was overwritten while it was being saved")
         return report
 
-    return obey
+    return handle
 
 
 def write_checkpoint(
@@ -198,7 +198,7 @@ def write_checkpoint(
 def lead_writers(
     any_rank: PeekableSlots,
     record_stores: Sequence[ReadableSlots],
-    open_one: Callable[[WriteRequest], Obey | None],
+    open_one: Callable[[WriteRequest], RequestHandler | None],
     folder: str,
     *,
     after: int,
@@ -210,7 +210,7 @@ def lead_writers(
     Returns its step, or None if there is none of a step between the two bounds.
     """
 
-    def first_writer(by_rank: dict[int, Record]) -> Obey | None:
+    def first_writer(by_rank: dict[int, Record]) -> RequestHandler | None:
         requests = (WriteRequest(rank, by_rank, len(record_stores), folder) for rank in by_rank)
         return next(filter(None, map(open_one, requests)), None)
 
@@ -239,7 +239,7 @@ def lead_writers(
 
 def to_save(
     taken: Snapshot, by_rank: Mapping[int, Record], size: int, *, leads: bool
-) -> tuple[Contents, set[str], Role]:
+) -> tuple[Contents, set[str], WriterRole]:
     """A writer's contents, with the records in `by_rank` added, its volatile names and its role.
 
     Every rank's small objects are in its record. Only the writer that `leads` stores them by name as well.

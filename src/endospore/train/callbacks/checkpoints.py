@@ -16,13 +16,13 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from torch import nn
 
 from endospore.api import live
-from endospore.api.saving import Save
+from endospore.api.saving import PreparedSave
 from endospore.checkpoint.commit import Destination
 from endospore.checkpoint.pending import PendingSave
+from endospore.checkpoint.save_group import TIMEOUT_S
 from endospore.checkpoint.selection import Selection
-from endospore.checkpoint.team import TIMEOUT_S
 from endospore.errors import EndosporeError, RecoveryError, UsageError
-from endospore.formats import registry
+from endospore.formats import catalog
 from endospore.formats.native.folder import remove_folder
 from endospore.formats.options import Options
 from endospore.pytorch.data.batches import map_tensors
@@ -96,7 +96,7 @@ class CheckpointConfig:
         names = [item for item in items if not isinstance(item, Mapping)]
         if len(items) - len(names) > 1 or any(name not in ("epoch_num", "step_num") for name in names):
             raise UsageError(f"append_info takes 'epoch_num', 'step_num' and one dict, not {items!r:.200}.")
-        registry.for_writing(locate(f"probe{_suffix(self)}"), _options(self))
+        catalog.for_writing(locate(f"probe{_suffix(self)}"), _options(self))
 
 
 def _suffix(config: CheckpointConfig) -> str:
@@ -226,7 +226,7 @@ class ModelCheckpoint(Callback):
             for path in map(self._path, self._expired):
                 remove_folder(path) if path.kind() == "folder" else path.delete()
 
-    def _start(self, run: RunContext, path: Location, *, alone: bool) -> Save:
+    def _start(self, run: RunContext, path: Location, *, alone: bool) -> PreparedSave:
         state = run.network if self._config.saved_network is None else self._config.saved_network
         if isinstance(state, nn.Module):
             tensors, clean = ModuleStates(state).of(state)
@@ -236,7 +236,7 @@ class ModelCheckpoint(Callback):
             path = path.parent / f"{path.name}.safetensors"
         destination = Destination.at(path, _options(self._config))
         state = map_tensors(local, state) if alone else state
-        return Save(state, destination, live.current_team(local=alone), Selection(), TIMEOUT_S)
+        return PreparedSave(state, destination, live.current_save_group(local=alone), Selection(), TIMEOUT_S)
 
     def _appended(self, run: RunContext) -> dict[str, Any]:
         counters = {"epoch_num": run.cur_epoch_num, "step_num": run.cur_step_num}

@@ -12,8 +12,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import Literal, Self
 
+from endospore.api.checkpoint_series import Checkpoints
 from endospore.api.saving import save
-from endospore.api.series import Checkpoints
 from endospore.errors import UsageError
 from endospore.formats.native.folder import remove_folder
 from endospore.recovery.protocol.messages import RESUME_ME

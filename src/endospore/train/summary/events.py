@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from endospore.errors import StorageError
-from endospore.formats.records import framed
+from endospore.formats.tfrecord import framed
 from endospore.tensors.dtypes import Array
 from endospore.train.extras import needs
 

@@ -10,7 +10,7 @@ import struct
 from collections.abc import Iterator
 
 from endospore.errors import CorruptCheckpointError, UsageError
-from endospore.storage.location import Reader
+from endospore.storage.location import FileReader
 
 try:
     import google_crc32c
@@ -36,7 +36,7 @@ def begins_with_record(head: bytes) -> bool:
     return head[8:12] == _check(head[:8])
 
 
-def records(reader: Reader) -> Iterator[range]:
+def records(reader: FileReader) -> Iterator[range]:
     """Where each payload is, once it has been checked. A writer that was killed leaves half of its last."""
     at = 0
     while at + 12 <= reader.size:

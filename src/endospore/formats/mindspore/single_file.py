@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from endospore.formats.mindspore import cipher, detect
+from endospore.formats.mindspore import detect, encryption
 from endospore.formats.mindspore.ckpt import read_ckpt
 from endospore.formats.mindspore.dialect import read_dialect
 from endospore.formats.mindspore.mindir import read_mindir
@@ -13,14 +13,16 @@ from endospore.formats.readers import closing_on_error, head_of, open_one_of
 from endospore.formats.safetensors import is_safetensors
 from endospore.formats.untrusted import unknown_file
 from endospore.storage.location import Location
-from endospore.tensors.source import Contents
+from endospore.tensors.tensor_source import Contents
 
 
 def open_file(location: Location, options: Options, *, among: int = 1) -> tuple[Contents, bytes | None]:
     """A flat dict of what the file holds, and our state tree if it has one. It is one `among` so many."""
     with closing_on_error() as opened:
         reader = opened.enter_context(open_one_of(location, among))
-        reader = cipher.decrypted(reader, options, expect=lambda h: detect.is_ckpt(h) or detect.is_mindir(h))
+        reader = encryption.decrypted(
+            reader, options, expect=lambda h: detect.is_ckpt(h) or detect.is_mindir(h)
+        )
         head, tree = head_of(reader), None
         if is_safetensors(head):
             contents = read_dialect(reader, verify=options.verify)
@@ -32,6 +34,6 @@ def open_file(location: Location, options: Options, *, among: int = 1) -> tuple[
             raise detect.not_a_checkpoint(location)
         else:
             raise unknown_file(head, location)
-        if isinstance(reader, cipher.Decrypted) and reader.cipher == cipher.GCM:
+        if isinstance(reader, encryption.DecryptedReader) and reader.cipher == encryption.GCM:
             contents = replace(contents, checksummed=True)  # by the tags of its blocks
         return contents, tree

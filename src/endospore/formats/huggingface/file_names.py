@@ -66,7 +66,7 @@ def weights_name(file: str) -> WeightsName | None:
     return WeightsName(match["stem"].removeprefix("pytorch_"), match["variant"] or match["index_variant"])
 
 
-def entrance(names: Sequence[str]) -> str | None:
+def entry_file(names: Sequence[str]) -> str | None:
     """A folder's index, or its only file of weights. A variant counts if there is nothing else."""
     ranked = []
     for name in names:

@@ -8,13 +8,13 @@ import pytest
 import torch.distributed as dist
 
 import endospore as es
-from endospore.api.saving import Save
-from endospore.checkpoint.capture import capture
+from endospore.api.saving import PreparedSave
 from endospore.checkpoint.commit import Destination
-from endospore.checkpoint.merge import Role
+from endospore.checkpoint.merge import WriterRole
+from endospore.checkpoint.save_group import SaveGroup, install_save_group
 from endospore.checkpoint.selection import Selection
-from endospore.checkpoint.team import Team, install_team
-from endospore.checkpoint.writer import FIRST_ORDER, ShardWriter
+from endospore.checkpoint.shard_writer import PLAN_REQUEST, ShardWriter
+from endospore.checkpoint.state_capture import capture
 from endospore.formats.options import Options
 from endospore.storage.locate import locate
 from tests.checkpoint.helpers import assert_same, files_under, numbered, shards, wait_for
@@ -31,46 +31,48 @@ def on_ranks(ranks, work):
         return [future.exception() or future.result() for future in [threads.submit(work, r) for r in ranks]]
 
 
-def save_on(store, ranks, folder, state_of, step=1, **team_options):
+def save_on(store, ranks, folder, state_of, step=1, **group_options):
     def save(rank):
         destination = Destination(location=locate(folder / f"step-{step}"), options=Options())
-        Save(state_of(rank), destination, Team(store, rank, ranks, **team_options), Selection(), 60).run()
+        PreparedSave(
+            state_of(rank), destination, SaveGroup(store, rank, ranks, **group_options), Selection(), 60
+        ).run()
 
     return on_ranks(ranks, save)
 
 
 def test_large_messages_pass_and_no_key_is_left(store):
-    def meet(rank):
+    def run(rank):
         data = np.random.default_rng(rank).bytes(5 << 20)
-        return Team(store, rank, [0, 1]).meet("test").round(lambda: data, b"".join)
+        return SaveGroup(store, rank, [0, 1]).new_exchange("test").round(lambda: data, b"".join)
 
     expected = b"".join(np.random.default_rng(rank).bytes(5 << 20) for rank in (0, 1))
-    assert on_ranks([0, 1], meet) == [expected] * 2
+    assert on_ranks([0, 1], run) == [expected] * 2
     assert store.num_keys() == 0
 
 
 @pytest.mark.parametrize("absent", [0, 2])
 def test_everyone_present_names_the_missing_rank(store, absent, caplog, monkeypatch):
-    monkeypatch.setattr("endospore.checkpoint.team._WARN_AFTER_S", 0.2)
+    monkeypatch.setattr("endospore.checkpoint.save_group._WARN_AFTER_S", 0.2)
 
-    def meet(rank):
-        Team(store, rank, range(4)).meet("save x", timeout_s=0.6).round(bytes, b"".join)
+    def run(rank):
+        SaveGroup(store, rank, range(4)).new_exchange("save x", timeout_s=0.6).round(bytes, b"".join)
 
-    errors = on_ranks([rank for rank in range(4) if rank != absent], meet)
+    errors = on_ranks([rank for rank in range(4) if rank != absent], run)
     assert [(type(error), error.ranks) for error in errors] == [(es.RankTimeoutError, (absent,))] * 3
     assert f"waiting for rank {absent} to save x" in caplog.text and "local=True" in caplog.text
 
 
 def test_every_rank_raises_the_same_class_of_error(store):
-    def meet(rank):
+    def run(rank):
         def work():
             if rank:
                 raise (es.CorruptCheckpointError if rank == 1 else es.StorageError)("broken", path="file")
             return b""
 
-        Team(store, rank, range(3)).meet("test").round(work, b"".join)
+        SaveGroup(store, rank, range(3)).new_exchange("test").round(work, b"".join)
 
-    errors = on_ranks(range(3), meet)
+    errors = on_ranks(range(3), run)
     assert [(type(error), error.path) for error in errors] == [(es.CorruptCheckpointError, "file")] * 3
     assert "on rank 1" in str(errors[0])
 
@@ -98,7 +100,7 @@ def test_trees_that_cannot_be_merged_fail_on_every_rank(store, tmp_path, value_o
     assert not files_under(tmp_path) and store.num_keys() == 0
 
 
-def test_a_save_abandoned_midway_keeps_the_old_checkpoint_and_a_new_team_goes_on(store, tmp_path):
+def test_a_save_abandoned_midway_keeps_the_old_checkpoint_and_a_new_group_goes_on(store, tmp_path):
     class PeerDied(Exception):
         pass
 
@@ -111,14 +113,14 @@ def test_a_save_abandoned_midway_keeps_the_old_checkpoint_and_a_new_team_goes_on
     checkpoints = es.Checkpoints(tmp_path)
     checkpoints.save(numbered(1), 1)
     try:
-        install_team(Team(store, 0, [0, 1], prefix="first", check=check))
+        install_save_group(SaveGroup(store, 0, [0, 1], prefix="first", check=check))
         pending = checkpoints.save_async(numbered(2), 1)
     finally:
-        install_team(None)
-    meeting = Team(store, 1, [0, 1], prefix="first").meet(f"save {tmp_path / 'step-1'}")
-    writer = ShardWriter(capture(numbered(2)), set(), Role((1,), 2), rank=1, folder=None)
-    compare = meeting.round(lambda: writer.obey(FIRST_ORDER), b"".join)
-    meeting.round(lambda: writer.obey(compare), b"".join)  # It never obeys the order to write.
+        install_save_group(None)
+    exchange = SaveGroup(store, 1, [0, 1], prefix="first").new_exchange(f"save {tmp_path / 'step-1'}")
+    writer = ShardWriter(capture(numbered(2)), set(), WriterRole((1,), 2), rank=1, folder=None)
+    compare = exchange.round(lambda: writer.handle(PLAN_REQUEST), b"".join)
+    exchange.round(lambda: writer.handle(compare), b"".join)  # It never obeys the order to write.
     wait_for(lambda: len(shards(tmp_path / "step-1")) == 2)
     died.set()
     with pytest.raises(PeerDied):

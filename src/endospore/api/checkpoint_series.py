@@ -11,17 +11,17 @@ from typing import Any, Literal, NamedTuple, Self, SupportsFloat
 
 from endospore.api import live
 from endospore.api.loading import fill
-from endospore.api.saving import Save
-from endospore.checkpoint import pending, series
+from endospore.api.saving import PreparedSave
+from endospore.checkpoint import pending, step_folders
 from endospore.checkpoint.commit import Destination
+from endospore.checkpoint.load_report import LoadReport
 from endospore.checkpoint.pending import PendingSave
-from endospore.checkpoint.report import LoadReport
 from endospore.checkpoint.retention import Retention, Saved
+from endospore.checkpoint.save_group import TIMEOUT_S
 from endospore.checkpoint.selection import Rename, Select, Selection
-from endospore.checkpoint.team import TIMEOUT_S
 from endospore.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError, UsageError
 from endospore.formats.native.folder import preserve
-from endospore.formats.native.manifest import MANIFEST_NAME, Stamp
+from endospore.formats.native.manifest import MANIFEST_NAME, StepInfo
 from endospore.formats.options import Options
 from endospore.storage.locate import locate
 from endospore.storage.location import Lock, PathLike
@@ -79,7 +79,7 @@ class Checkpoints:
 
     def list(self) -> builtins.list[Saved]:
         """The committed checkpoints, newest first."""
-        return self._survey().committed
+        return self._scan().committed
 
     def steps(self) -> builtins.list[int]:
         """The committed steps, newest first."""
@@ -87,7 +87,7 @@ class Checkpoints:
 
     def latest(self) -> Saved | None:
         """The newest committed checkpoint, if there is one. If there are only damaged ones, this raises."""
-        found = self._survey()
+        found = self._scan()
         if found.damaged and not found.committed:
             raise self._nothing_intact({number: problem for number, _, problem in found.damaged})
         return next(iter(found.committed), None)
@@ -113,25 +113,25 @@ class Checkpoints:
         Every rank must call this, unless `local` is set, and all load the same step. Damaged and
         unfinished checkpoints are skipped with a warning. If all are damaged, this raises.
         """
-        team = live.current_team(local=local)
-        meeting = team.meet(f"resume from {self._folder}", timeout_s=self._timeout_s)
+        group = live.current_save_group(local=local)
+        exchange = group.new_exchange(f"resume from {self._folder}", timeout_s=self._timeout_s)
         selection = Selection(select, rename)
-        pending.settle(about=str(self._folder))
-        candidates = meeting.from_leader(lambda: self._candidates(step), builtins.list[_Candidate])
+        pending.wait_for_save(about=str(self._folder))
+        candidates = exchange.from_leader(lambda: self._candidates(step), builtins.list[_Candidate])
         skipped: dict[int, str] = {}
         for candidate in candidates:
             problem = candidate.problem
             if problem is None:
                 location = self._folder / candidate.name
                 try:
-                    report = fill(state, location, self._options, selection, meeting, strict=strict)
+                    report = fill(state, location, self._options, selection, exchange, strict=strict)
                 except (CorruptCheckpointError, CheckpointNotFoundError) as error:
                     problem = str(error)
                     self._unreadable.add(candidate.name)
                 else:
                     return Resumed(candidate.step, str(location), report, skipped)
             skipped[candidate.step] = problem
-            if team.leads:
+            if group.is_leader:
                 _log.warning("endospore: skipping step %d: %s", candidate.step, problem)
         if any(candidate.finished for candidate in candidates):
             raise self._nothing_intact(skipped)
@@ -149,7 +149,7 @@ class Checkpoints:
             raise UsageError(
                 f"{self._folder} is not a series, but a file or one checkpoint. Load that with `load_into`."
             )
-        found = self._survey()
+        found = self._scan()
         candidates = [
             *(_Candidate(saved.step, locate(saved.path).name) for saved in found.committed),
             *(_Candidate(number, folder.name, problem) for number, folder, problem in found.damaged),
@@ -157,9 +157,9 @@ class Checkpoints:
         ]
         return sorted((c for c in candidates if step in (None, c.step)), key=lambda c: -c.step)
 
-    def _survey(self) -> series.Survey:
-        pending.settle(about=str(self._folder))
-        return series.survey(self._folder, self._options.key)
+    def _scan(self) -> step_folders.SeriesScan:
+        pending.wait_for_save(about=str(self._folder))
+        return step_folders.scan_series(self._folder, self._options.key)
 
     # Writing: the lowest rank takes the folder's lock at the first write, and holds it until `close`.
 
@@ -191,15 +191,17 @@ class Checkpoints:
         They can still be loaded by path, until training passes their steps again.
         """
         step = _step(step)
-        meeting = live.current_team(local=local).meet(f"roll back {self._folder}", timeout_s=self._timeout_s)
-        pending.settle(about=str(self._folder))
+        exchange = live.current_save_group(local=local).new_exchange(
+            f"roll back {self._folder}", timeout_s=self._timeout_s
+        )
+        pending.wait_for_save(about=str(self._folder))
 
         def abandon() -> None:
             self.lock()
             self._preserve_unreadable()
-            self._abandon_after(series.survey(self._folder, self._options.key), step)
+            self._abandon_after(step_folders.scan_series(self._folder, self._options.key), step)
 
-        meeting.from_leader(abandon, None)
+        exchange.from_leader(abandon, None)
 
     def lock(self, *, wait_s: float = 0.0) -> None:
         """Become the folder's writer now, not at the first save. Raises `LockedError` if it has one."""
@@ -210,7 +212,7 @@ class Checkpoints:
     def close(self) -> None:
         """Wait for a background save, and give up the lock. Raises that save's error if nobody has."""
         try:
-            pending.settle(about=str(self._folder))
+            pending.wait_for_save(about=str(self._folder))
         finally:
             lock, self._lock = self._lock, None
             if lock is not None:
@@ -227,19 +229,21 @@ class Checkpoints:
 
     def _prepare(
         self, state: Any, step: int, metrics: Mapping[str, SupportsFloat] | None, local: bool
-    ) -> Save:
-        stamp = Stamp(_step(step), _metrics(metrics or {}))
+    ) -> PreparedSave:
+        stamp = StepInfo(_step(step), _metrics(metrics or {}))
         if stamp.metrics and self._retention.metric not in (None, *stamp.metrics):
             _log.warning(
                 "endospore: step %d has no metric %r, so it cannot be best", step, self._retention.metric
             )
         destination = destination_of(self, stamp.step, stamp.metrics)
-        return Save(state, destination, live.current_team(local=local), Selection(), self._timeout_s)
+        return PreparedSave(
+            state, destination, live.current_save_group(local=local), Selection(), self._timeout_s
+        )
 
     def _before_save(self) -> None:
         self.lock()
         if not self._key_fits:  # a series under another key is refused before anything is written
-            series.survey(self._folder, self._options.key)
+            step_folders.scan_series(self._folder, self._options.key)
             self._key_fits = True
         self._preserve_unreadable()
 
@@ -249,17 +253,17 @@ class Checkpoints:
             self._unreadable.discard(name)
 
     def _after_save(self, step: int) -> None:
-        folder = series.step_folder(self._folder, step)
-        (folder / series.ABANDONED_NAME).delete()
-        found = series.survey(self._folder, self._options.key)
+        folder = step_folders.step_folder(self._folder, step)
+        (folder / step_folders.ABANDONED_NAME).delete()
+        found = step_folders.scan_series(self._folder, self._options.key)
         self._abandon_after(found, step)
         try:
-            series.prune(found, step, self._retention)
+            step_folders.prune(found, step, self._retention)
         except CheckpointError as error:  # the checkpoint is durable, and the next save prunes again
             _log.warning("endospore: could not prune old checkpoints: %s", error)
 
-    def _abandon_after(self, found: series.Survey, step: int) -> None:
-        if steps := series.abandon_after(found, step):
+    def _abandon_after(self, found: step_folders.SeriesScan, step: int) -> None:
+        if steps := step_folders.abandon_after(found, step):
             _log.warning(
                 "endospore: %s is back at step %d; steps %s are set aside", self._folder, step, steps
             )
@@ -270,9 +274,9 @@ def destination_of(
 ) -> Destination:
     """Where a step of a series goes. A save there takes the series' lock first, and prunes it afterwards."""
     return Destination(
-        location=series.step_folder(checkpoints._folder, step),
+        location=step_folders.step_folder(checkpoints._folder, step),
         options=checkpoints._options,
-        stamp=Stamp(step, dict(metrics or {})),
+        stamp=StepInfo(step, dict(metrics or {})),
         before=checkpoints._before_save,
         after=lambda: checkpoints._after_save(step),
     )

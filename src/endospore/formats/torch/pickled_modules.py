@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from endospore.formats.torch.pickles import Call
+from endospore.formats.torch.pickles import PickleCall
 from endospore.tensors.tree import MAX_DEPTH
 
 #: Returns the text of a file in a TorchScript archive's `code/`, or nothing if there is none.
@@ -18,7 +18,7 @@ _DECLARATION = re.compile(r"class (\w+)\(Module\):\n  __parameters__ = (.*)\n(?:
 
 def entries(node: Any) -> dict[str, Any]:
     """The items of a pickled dict that have text for keys. Anything else has none."""
-    if not isinstance(node, Call):
+    if not isinstance(node, PickleCall):
         return {}
     listed = node.args[0] if node.args and type(node.args[0]) is list else ()  # as Python 2 spells them
     return {key: value for key, value in (*listed, *node.pairs) if type(key) is str}
@@ -31,12 +31,14 @@ class Modules:
         self._code = code
         self._declared: dict[str, dict[str, list[str]]] = {}
 
-    def is_module(self, call: Call) -> bool:
+    def is_module(self, call: PickleCall) -> bool:
         if self._code and call.name.startswith(_SCRIPT_PREFIX):
-            return self._script_names(call.name) is not None and isinstance(call.state, Call)
+            return self._script_names(call.name) is not None and isinstance(call.state, PickleCall)
         return entries(call.state).keys() >= {"_parameters", "_buffers", "_modules"}
 
-    def weights(self, call: Call, visit: Callable[[], None], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    def weights(
+        self, call: PickleCall, visit: Callable[[], None], prefix: str = ""
+    ) -> Iterator[tuple[str, Any]]:
         """A module's parameters and buffers. A part that stores them in its own way is given whole.
 
         `visit` is called for each module, and may raise to end the walk.
@@ -47,16 +49,18 @@ class Modules:
         own, children = self._parts(call)
         yield from ((prefix + key, value) for key, value in own.items() if value is not None)
         for key, child in children.items():
-            if isinstance(child, Call) and self.is_module(child):
+            if isinstance(child, PickleCall) and self.is_module(child):
                 yield from self.weights(child, visit, f"{prefix}{key}.")
             elif child is not None:
                 yield prefix + key, child
 
-    def _parts(self, call: Call) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _parts(self, call: PickleCall) -> tuple[dict[str, Any], dict[str, Any]]:
         state = entries(call.state)
         if (names := self._script_names(call.name)) is not None:
             children = {
-                k: v for k, v in state.items() if isinstance(v, Call) and v.name.startswith(_SCRIPT_PREFIX)
+                k: v
+                for k, v in state.items()
+                if isinstance(v, PickleCall) and v.name.startswith(_SCRIPT_PREFIX)
             }
             children = {
                 k: v

@@ -1,4 +1,4 @@
-"""One rank's side of a collective save: what it offers the leader, and the orders that it carries out."""
+"""One rank's side of a collective save: it describes its state to the leader, and answers its requests."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from endospore.checkpoint.merge import Role
+from endospore.checkpoint.merge import WriterRole
 from endospore.formats.native import codec
 from endospore.formats.native.manifest import ShardFile, shard_name
 from endospore.formats.safetensors import write_safetensors
@@ -19,22 +19,22 @@ from endospore.storage.cipher import create_file
 from endospore.storage.location import Location
 from endospore.tensors.assembly import Assembly, Part
 from endospore.tensors.region import Region, Shape
-from endospore.tensors.source import Contents, Read, TensorInfo, TensorRef, TensorSource, whole_tensor
 from endospore.tensors.stream import as_bytes, shard_batches
+from endospore.tensors.tensor_source import Contents, Read, TensorInfo, TensorRef, TensorSource, whole_tensor
 from endospore.tensors.threads import for_each
 from endospore.tensors.tree import like
 
 #: Given what this rank has to write, returns the source to write it from.
 Stage: TypeAlias = Callable[[TensorSource], TensorSource]
-#: Has a `ShardWriter` obey an order, wherever it is, and returns its report.
-Obey: TypeAlias = Callable[[bytes], bytes]
+#: Has a `ShardWriter` handle a request, wherever it is, and returns its report.
+RequestHandler: TypeAlias = Callable[[bytes], bytes]
 
-FIRST_ORDER = b""
+PLAN_REQUEST = b""
 CHECKSUM_BYTES = 4
 _SMALL_BYTES = 64 << 10
 
 
-class Bundle(msgspec.Struct, array_like=True, gc=False):
+class TensorBucket(msgspec.Struct, array_like=True, gc=False):
     """A rank's tensors that have one type, shape and placement. `names` is the digest of their list."""
 
     names: str
@@ -44,69 +44,69 @@ class Bundle(msgspec.Struct, array_like=True, gc=False):
 
 
 class RankTensor(msgspec.Struct, array_like=True, gc=False):
-    """An item of the dict at `Role.by_rank`. It is a bundle by itself, numbered after those of the offer."""
+    """An item of the dict at `WriterRole.by_rank`. It is a bucket by itself, numbered after the others."""
 
     rank: int
     ref: TensorRef
-    bundle: int
+    bucket: int
     tensor: codec.TensorRecord
 
 
-class Offer(msgspec.Struct, array_like=True, gc=False):
+class LocalPlan(msgspec.Struct, array_like=True, gc=False):
     """What a rank has to save. Whatever grows with the number of tensors is a piece, named by its digest."""
 
-    role: Role
+    role: WriterRole
     tree: str
     pieces: tuple[str, ...]
-    #: A list of `Bundle`, still encoded, as the leader reads it only if it has changed.
-    bundles: bytes
-    #: What is left out of `tree` and `bundles`.
+    #: A list of `TensorBucket`, still encoded, as the leader reads it only if it has changed.
+    buckets: bytes
+    #: What is left out of `tree` and `buckets`.
     by_rank: list[RankTensor]
 
 
-class Duty(msgspec.Struct, array_like=True, gc=False, omit_defaults=True):
-    """One shard of each of some tensors of a bundle."""
+class WriteItem(msgspec.Struct, array_like=True, gc=False, omit_defaults=True):
+    """One shard of each of some tensors of a bucket."""
 
-    bundle: int
+    bucket: int
     shard: int
-    #: Their places in the bundle. None is all of it.
+    #: Their places in the bucket. None is all of it.
     picks: list[int] | None = None
     #: Their keys in the file are their names in the checkpoint and `suffix`. None is the rank's own names.
     names: list[str] | None = None
     suffix: str = ""
 
 
-class Send(msgspec.Struct, tag=True):
+class SendPieces(msgspec.Struct, tag="Send"):
     """The report is a list of these pieces."""
 
     pieces: list[str]
 
 
-class Compare(msgspec.Struct, tag=True):
-    """The report has for each duty one digest of its tensors' type, shape and checksums."""
+class CompareReplicas(msgspec.Struct, tag="Compare"):
+    """The report has for each write_item one digest of its tensors' type, shape and checksums."""
 
-    duties: list[Duty]
+    write_items: list[WriteItem]
 
 
 class ListChecksums(msgspec.Struct, tag=True):
-    """The report has for each duty of the last `Compare` the checksums of its shards, joined."""
+    """The report has for each item of the last `CompareReplicas` the checksums of its shards, joined."""
 
 
-class Write(msgspec.Struct, tag=True):
+class WriteShard(msgspec.Struct, tag="Write"):
     """The report is the `ShardFile`, or None if there is none."""
 
     token: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{16}\Z")]
-    duties: list[Duty]
+    write_items: list[WriteItem]
 
 
-_read_order = msgspec.msgpack.Decoder(Send | Compare | ListChecksums | Write).decode
+_read_request = msgspec.msgpack.Decoder(SendPieces | CompareReplicas | ListChecksums | WriteShard).decode
 
 
 class ShardWriter:
-    """Answers `FIRST_ORDER` with an `Offer`, and then each order of the leader with a report.
+    """Answers `PLAN_REQUEST` with an `LocalPlan`, and then each order of the leader with a report.
 
     Attributes:
-        pieces: Those of the offer, by digest.
+        pieces: Those of the local_plan, by digest.
         share: What it was told to write, each shard as a whole tensor under its key.
     """
 
@@ -116,7 +116,7 @@ class ShardWriter:
         self,
         contents: Contents,
         volatile: Set[str],
-        role: Role,
+        role: WriterRole,
         *,
         rank: int,
         folder: Location | None,
@@ -126,62 +126,67 @@ class ShardWriter:
         """With no `folder` it writes no file, and the caller uses `share`."""
         self._tree, self._source, self._volatile, self._role = contents.tree, contents.source, volatile, role
         self._rank, self._folder, self._key, self._stage = rank, folder, key, stage
-        self._bundles: list[list[str]] = []
+        self._buckets: list[list[str]] = []
         self._sums: list[bytes] = []
         self.pieces: dict[str, bytes] = {}
 
-    def obey(self, order: bytes) -> bytes:
-        return msgspec.msgpack.encode(self._offer() if order == FIRST_ORDER else self._do(_read_order(order)))
+    def handle(self, request: bytes) -> bytes:
+        return msgspec.msgpack.encode(
+            self._local_plan() if request == PLAN_REQUEST else self._do(_read_request(request))
+        )
 
-    def _do(self, order: Send | Compare | ListChecksums | Write) -> object:
-        match order:
-            case Send(digests):
+    def _do(self, request: SendPieces | CompareReplicas | ListChecksums | WriteShard) -> object:
+        match request:
+            case SendPieces(digests):
                 return [self.pieces[digest] for digest in digests]
-            case Compare(duties):
-                shards = [[(name, duty.shard) for name in self._picked(duty)] for duty in duties]
+            case CompareReplicas(write_items):
+                shards = [
+                    [(name, write_item.shard) for name in self._picked(write_item)]
+                    for write_item in write_items
+                ]
                 sums = _checksums(self._source, [shard for some in shards for shard in some])
                 self._sums = [b"".join(map(sums.__getitem__, some)) for some in shards]
                 infos = [self._source.tensors[some[0][0]] for some in shards]
                 return list(map(digest_of, infos, self._sums))
             case ListChecksums():
                 return self._sums
-            case Write(token, duties):
-                self.share = self._stage(self._share(duties))
+            case WriteShard(token, write_items):
+                self.share = self._stage(self._share(write_items))
                 if self._folder is None or not self.share.tensors:
                     return None
                 return write_shard(self.share, self._folder / shard_name(self._rank, token), self._key)
 
-    def _offer(self) -> Offer:
+    def _local_plan(self) -> LocalPlan:
         tensors, path = dict(self._source.tensors), self._role.by_rank
         tree, refs = _take_out(self._tree, path) if path else (self._tree, {})
         records = {rank: codec.TensorRecord.of(tensors.pop(ref.name)) for rank, ref in refs.items()}
         alike: dict[tuple[TensorInfo, bool], list[str]] = {}
         for name, info in tensors.items():
             alike.setdefault((info, name in self._volatile), []).append(name)
-        self._bundles = [*alike.values(), *([ref.name] for ref in refs.values())]
-        bundles = [
-            Bundle(codec.add_piece(names, self.pieces), volatile, codec.TensorRecord.of(info))
+        self._buckets = [*alike.values(), *([ref.name] for ref in refs.values())]
+        buckets = [
+            TensorBucket(codec.add_piece(names, self.pieces), volatile, codec.TensorRecord.of(info))
             for (info, volatile), names in alike.items()
         ]
-        by_rank = [RankTensor(r, refs[r], n, records[r]) for n, r in enumerate(refs, len(bundles))]
+        by_rank = [RankTensor(r, refs[r], n, records[r]) for n, r in enumerate(refs, len(buckets))]
         root = codec.cut_tree(tree, self.pieces)
-        return Offer(self._role, root, tuple(self.pieces), msgspec.msgpack.encode(bundles), by_rank)
+        return LocalPlan(self._role, root, tuple(self.pieces), msgspec.msgpack.encode(buckets), by_rank)
 
-    def _picked(self, duty: Duty) -> list[str]:
-        names = self._bundles[duty.bundle]
-        return names if duty.picks is None else [names[pick] for pick in duty.picks]
+    def _picked(self, write_item: WriteItem) -> list[str]:
+        names = self._buckets[write_item.bucket]
+        return names if write_item.picks is None else [names[pick] for pick in write_item.picks]
 
-    def _share(self, duties: Sequence[Duty]) -> TensorSource:
+    def _share(self, write_items: Sequence[WriteItem]) -> TensorSource:
         source = self._source
         tensors: dict[str, TensorInfo] = {}
         parts: dict[str, list[Part]] = {}
-        for duty in duties:
-            picked = self._picked(duty)
+        for write_item in write_items:
+            picked = self._picked(write_item)
             held = source.tensors[picked[0]]
-            info = whole_tensor(held.dtype, held.shards[duty.shard].shape)
-            for own, stored in zip(picked, duty.names or picked, strict=True):
-                key = stored + duty.suffix
-                tensors[key], parts[key] = info, [Part(source, own, duty.shard)]
+            info = whole_tensor(held.dtype, held.shards[write_item.shard].shape)
+            for own, stored in zip(picked, write_item.names or picked, strict=True):
+                key = stored + write_item.suffix
+                tensors[key], parts[key] = info, [Part(source, own, write_item.shard)]
         return Assembly(tensors, parts)
 
 

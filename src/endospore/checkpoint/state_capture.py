@@ -14,7 +14,7 @@ from endospore.errors import UnsupportedValueError
 from endospore.tensors import dtypes, tree
 from endospore.tensors.dtypes import Array
 from endospore.tensors.memory import MemorySource, own_pages
-from endospore.tensors.source import MAX_DIMENSIONS, Contents, TensorInfo, TensorRef, whole_tensor
+from endospore.tensors.tensor_source import MAX_DIMENSIONS, Contents, TensorInfo, TensorRef, whole_tensor
 
 
 class LiveSource(MemorySource):
@@ -70,7 +70,7 @@ class Capture:
         if kind not in tree.MAPPINGS and kind not in tree.SEQUENCES and (access := accessors(value)):
             return self.visit(access.get(), name, volatile=True)
         if isinstance(value, objects.ForeignObject):
-            return tree.Record("foreign", self.branch(dict(value), name, volatile), value.class_name)
+            return tree.ObjectNode("foreign", self.branch(dict(value), name, volatile), value.class_name)
         if isinstance(value, Mapping):
             prefix, visit = f"{name}." if name else "", self.visit
             items = {

@@ -10,16 +10,16 @@ from typing import Any
 from endospore.errors import UsageError
 from endospore.formats.flatten import Flat
 from endospore.formats.huggingface import adapters
-from endospore.formats.huggingface.layout import MODULES, PIPELINE, WeightsName, entrance, weights_name
-from endospore.formats.huggingface.reader import FORMAT
+from endospore.formats.huggingface.file_names import MODULES, PIPELINE, WeightsName, entry_file, weights_name
+from endospore.formats.huggingface.hf_reader import FORMAT
 from endospore.formats.indexed import cut_parts, index_of
 from endospore.formats.native.file import write_file
 from endospore.formats.options import Options
 from endospore.formats.untrusted import inside, read_json
 from endospore.storage.location import Location
 from endospore.storage.staging import staged
-from endospore.tensors.source import Contents, TensorRef
 from endospore.tensors.stream import BATCH_BYTES
+from endospore.tensors.tensor_source import Contents, TensorRef
 from endospore.tensors.threads import for_each
 from endospore.tensors.tree import canonical, prefixes
 
@@ -99,7 +99,7 @@ def _by_folder(flat: Contents, names: Mapping[str, WeightsName]) -> dict[str, Co
 
 def _require_found(name: WeightsName, folder: Location) -> None:
     """Refuse a folder whose present weights, of another kind, would be read in place of the new ones."""
-    found = entrance([*(other for other in folder.list() if not name.owns(other)), name.file])
+    found = entry_file([*(other for other in folder.list() if not name.owns(other)), name.file])
     if found and (other := weights_name(found)) and other.stem != name.stem:
         raise UsageError(
             f"{folder} holds {found}, which could be read in place of {name.file}. Choose another folder."

@@ -16,21 +16,21 @@ from typing import NamedTuple
 
 import msgspec
 
-from endospore.checkpoint.merge import ADVICE, Holders, Merged, Role, require_complete
-from endospore.checkpoint.writer import CHECKSUM_BYTES, Bundle, Duty, Offer
+from endospore.checkpoint.merge import ADVICE, Holders, Merged, WriterRole, require_complete
+from endospore.checkpoint.shard_writer import CHECKSUM_BYTES, LocalPlan, TensorBucket, WriteItem
 from endospore.errors import UsageError
 from endospore.tensors import tree
 from endospore.tensors.region import Region
-from endospore.tensors.source import TensorInfo, TensorRef, whole_tensor
+from endospore.tensors.tensor_source import TensorInfo, TensorRef, whole_tensor
 
 #: Small tensors that all ranks read are dealt in runs of up to this size, so that a load opens few files.
 _RUN_BYTES = 1 << 20
 
-_read_bundles = msgspec.msgpack.Decoder(list[Bundle]).decode
+_read_buckets = msgspec.msgpack.Decoder(list[TensorBucket]).decode
 
 
 @dataclass(frozen=True, eq=False)
-class Spread:
+class ShardAssignment:
     """Where the shards of one or more tensors go: for each, its writer and the suffix of its key there."""
 
     info: TensorInfo
@@ -38,7 +38,7 @@ class Spread:
 
 
 @dataclass(frozen=True)
-class OwnShard:
+class DifferingShard:
     """What `ranks` hold in place of shard `index` of a tensor, where the lowest rank holds something else."""
 
     name: str
@@ -47,45 +47,45 @@ class OwnShard:
     info: TensorInfo
     volatile: bool
     writer: int
-    duty: Duty
+    write_item: WriteItem
 
     @property
     def key(self) -> str:
-        return self.name + self.duty.suffix
+        return self.name + self.write_item.suffix
 
 
 @dataclass(frozen=True)
 class SavePlan:
-    tensors: dict[str, Spread]
+    tensors: dict[str, ShardAssignment]
     #: By writer, without those of `own`.
-    duties: list[list[Duty]]
-    own: list[OwnShard]
+    write_items: list[list[WriteItem]]
+    own: list[DifferingShard]
 
-    def all_duties(self) -> list[list[Duty]]:
-        found = [list(duties) for duties in self.duties]
+    def all_write_items(self) -> list[list[WriteItem]]:
+        found = [list(write_items) for write_items in self.write_items]
         for shard in self.own:
-            found[shard.writer].append(shard.duty)
+            found[shard.writer].append(shard.write_item)
         return found
 
 
 @dataclass(eq=False)
-class _Listing:
-    """A list of names that is a bundle on some writers: for each of those, its number there and its info."""
+class _NameList:
+    """A list of names that is a bucket on some writers: for each of those, its number there and its info."""
 
     names: list[str]
     volatile: bool
     mask: int = 0
-    bundles: dict[int, tuple[int, TensorInfo]] = field(default_factory=dict)
+    buckets: dict[int, tuple[int, TensorInfo]] = field(default_factory=dict)
 
 
-class _Copy(NamedTuple):
+class _ShardCopy(NamedTuple):
     """A shard that a writer holds of each tensor of a family."""
 
     writer: int
-    listing: _Listing
+    listing: _NameList
     #: Each tensor's place in the listing.
     picks: list[int]
-    bundle: int
+    bucket: int
     info: TensorInfo
     shard: int
 
@@ -99,14 +99,14 @@ class _Family:
     names: list[str]
     info: TensorInfo
     #: For each shard, its copies, the lowest rank's first.
-    copies: list[list[_Copy]]
+    copies: list[list[_ShardCopy]]
 
 
 #: For tensors of a family, by their place in it, and for shards of them: the copies in groups of equals.
-_Differences = dict[int, dict[int, list[list[_Copy]]]]
+_Differences = dict[int, dict[int, list[list[_ShardCopy]]]]
 
 
-class Planner:
+class SavePlanner:
     """Writers are numbered in the order of their ranks. A planner serves every save that it `fits`.
 
     Attributes:
@@ -115,58 +115,62 @@ class Planner:
 
     def __init__(
         self,
-        roles: Sequence[Role],
-        bundles: Sequence[bytes],
+        roles: Sequence[WriterRole],
+        buckets: Sequence[bytes],
         holders: Mapping[str, Holders],
         piece: Callable[[str], list[str]],
     ) -> None:
-        self._roles, self._basis = roles, _basis(roles, bundles, holders)
+        self._roles, self._basis = roles, _basis(roles, buckets, holders)
         self._names = list(holders)
         self._marker = "@"  # before a shard's number in a key, and in no name
         while any(self._marker in name for name in holders):
             self._marker += "@"
-        self._families = self._find_families(_listings(bundles, piece), holders)
+        self._families = self._find_families(_listings(buckets, piece), holders)
         self._plans: dict[bool, SavePlan] = {}
-        self.to_compare: list[list[Duty]] = [[] for _ in roles]
+        self.to_compare: list[list[WriteItem]] = [[] for _ in roles]
         #: A family, one of its shards, and for each copy its writer and its place in that one's checksums.
-        self._doubtful: list[tuple[_Family, int, list[tuple[int, int]]]] = []
+        self._to_check: list[tuple[_Family, int, list[tuple[int, int]]]] = []
         for family in self._families:
             for index, copies in enumerate(family.copies):
                 if len(copies) > 1 and self._may_differ(copies):
                     places = [(copy.writer, len(self.to_compare[copy.writer])) for copy in copies]
-                    self._doubtful.append((family, index, places))
-                    for copy, duty in zip(copies, self._duties(copies, family), strict=True):
-                        self.to_compare[copy.writer].append(Duty(duty.bundle, duty.shard, duty.picks))
+                    self._to_check.append((family, index, places))
+                    for copy, write_item in zip(copies, self._write_items(copies, family), strict=True):
+                        self.to_compare[copy.writer].append(
+                            WriteItem(write_item.bucket, write_item.shard, write_item.picks)
+                        )
                 elif any(copy.listing.volatile for copy in copies):
                     del copies[1:]
 
-    def fits(self, roles: Sequence[Role], bundles: Sequence[bytes], holders: Mapping[str, Holders]) -> bool:
+    def fits(
+        self, roles: Sequence[WriterRole], buckets: Sequence[bytes], holders: Mapping[str, Holders]
+    ) -> bool:
         """Whether everything that this planner was made from is the same, on every rank."""
-        return self._basis == _basis(roles, bundles, holders)
+        return self._basis == _basis(roles, buckets, holders)
 
     def all_agree(self, digests: Sequence[Sequence[bytes]]) -> bool:
         """Whether the copies of every shard are equal, by the writers' digests of `to_compare`."""
-        return all(len({digests[writer][at] for writer, at in places}) == 1 for *_, places in self._doubtful)
+        return all(len({digests[writer][at] for writer, at in places}) == 1 for *_, places in self._to_check)
 
     def plan(self, sums: Sequence[Sequence[bytes]], *, balance: bool) -> SavePlan:
         """`sums` answers `to_compare`, or is empty if all agree. Unless `balance`, low ranks write most."""
         differences: defaultdict[_Family, _Differences] = defaultdict(dict)
-        for family, index, places in self._doubtful if sums else ():
+        for family, index, places in self._to_check if sums else ():
             found = [sums[writer][place] for writer, place in places]
             for member, groups in _unequal(family.copies[index], found, len(family.names)).items():
                 differences[family].setdefault(member, {})[index] = groups
         if differences:
-            return self._deal(differences, balance)
+            return self._assign_writers(differences, balance)
         if balance not in self._plans:
-            self._plans[balance] = self._deal({}, balance)
+            self._plans[balance] = self._assign_writers({}, balance)
         return self._plans[balance]
 
-    def _find_families(self, listings: list[_Listing], holders: Mapping[str, Holders]) -> list[_Family]:
-        places: defaultdict[str, list[tuple[_Listing, int]]] = defaultdict(list)
+    def _find_families(self, listings: list[_NameList], holders: Mapping[str, Holders]) -> list[_Family]:
+        places: defaultdict[str, list[tuple[_NameList, int]]] = defaultdict(list)
         for listing in listings:
             for pick, local in enumerate(listing.names):
                 places[local].append((listing, pick))
-        members: dict[tuple[tuple[int, _Listing], ...], tuple[list[str], list[list[int]]]] = {}
+        members: dict[tuple[tuple[int, _NameList], ...], tuple[list[str], list[list[int]]]] = {}
         for name, its in holders.items():
             found = [
                 (m, at, pick) for mask, local in its for at, pick in places[local] if (m := mask & at.mask)
@@ -178,21 +182,21 @@ class Planner:
         families = []
         for key, (names, picks) in members.items():
             held = [
-                _Copy(writer, listing, some, bundle, info, 0)
+                _ShardCopy(writer, listing, some, bucket, info, 0)
                 for (mask, listing), some in zip(key, picks, strict=True)
-                for writer, (bundle, info) in listing.bundles.items()
+                for writer, (bucket, info) in listing.buckets.items()
                 if mask == listing.mask or mask >> writer & 1
             ]
             held.sort(key=lambda copy: copy.writer)
             families.append(_Family(names, *self._combined(names[0], held)))
         return families
 
-    def _combined(self, name: str, held: list[_Copy]) -> tuple[TensorInfo, list[list[_Copy]]]:
+    def _combined(self, name: str, held: list[_ShardCopy]) -> tuple[TensorInfo, list[list[_ShardCopy]]]:
         """A tensor with all its holders' shards, and the copies of each. Whole ones may differ in shape."""
         first = held[0].info
         if all(len(copy.info.shards) == 1 and copy.info.is_whole for copy in held):
             return first, [held]
-        copies: defaultdict[Region, list[_Copy]] = defaultdict(list)
+        copies: defaultdict[Region, list[_ShardCopy]] = defaultdict(list)
         for copy in held:
             info = copy.info
             if info.dtype is not first.dtype or info.shape != first.shape:
@@ -207,15 +211,17 @@ class Planner:
         require_complete(name, combined)
         return combined, list(copies.values())
 
-    def _may_differ(self, copies: list[_Copy]) -> bool:
+    def _may_differ(self, copies: list[_ShardCopy]) -> bool:
         keys = {self._roles[copy.writer].replica_key for copy in copies}
         return None in keys or (len(keys) > 1 and not any(copy.listing.volatile for copy in copies))
 
-    def _duties(self, copies: list[_Copy], family: _Family, members: Sequence[int] = ()) -> list[Duty]:
-        """For each copy, the duty to write it for those members of the family, or for all."""
+    def _write_items(
+        self, copies: list[_ShardCopy], family: _Family, members: Sequence[int] = ()
+    ) -> list[WriteItem]:
+        """For each copy, the write_item to write it for those members of the family, or for all."""
         stored = [family.names[member] for member in members] or family.names
         shared: dict[int, tuple[list[int] | None, list[str] | None]] = {}
-        duties = []
+        write_items = []
         for copy in copies:
             if id(copy.picks) not in shared:
                 picks, names = [copy.picks[member] for member in members] or copy.picks, copy.listing.names
@@ -225,25 +231,27 @@ class Planner:
                     None if local == stored else stored,
                 )
             suffix = f"{self._marker}{copy.shard}" if copy.shard else ""
-            duties.append(Duty(copy.bundle, copy.shard, *shared[id(copy.picks)], suffix))
-        return duties
+            write_items.append(WriteItem(copy.bucket, copy.shard, *shared[id(copy.picks)], suffix))
+        return write_items
 
-    def _deal(self, differences: Mapping[_Family, _Differences], balance: bool) -> SavePlan:
+    def _assign_writers(self, differences: Mapping[_Family, _Differences], balance: bool) -> SavePlan:
         """What has no choice of writer goes first, then the largest, each to those with least to write."""
         load = [0] * len(self._roles)
-        duties: list[list[Duty]] = [[] for _ in load]
-        spreads: dict[str, Spread] = {}
+        write_items: list[list[WriteItem]] = [[] for _ in load]
+        spreads: dict[str, ShardAssignment] = {}
         own = []
 
-        def assign(family: _Family, members: Sequence[int], copies: list[_Copy]) -> None:
+        def assign(family: _Family, members: Sequence[int], copies: list[_ShardCopy]) -> None:
             places = []
-            for copy, duty in zip(copies, self._duties(copies, family, members), strict=True):
+            for copy, write_item in zip(copies, self._write_items(copies, family, members), strict=True):
                 load[copy.writer] += copy.held.nbytes * len(members)
-                duties[copy.writer].append(duty)
-                places.append((copy.writer, duty.suffix))
-            spreads.update(dict.fromkeys([family.names[m] for m in members], Spread(family.info, places)))
+                write_items[copy.writer].append(write_item)
+                places.append((copy.writer, write_item.suffix))
+            spreads.update(
+                dict.fromkeys([family.names[m] for m in members], ShardAssignment(family.info, places))
+            )
 
-        def choose(copies: list[_Copy]) -> _Copy:
+        def choose(copies: list[_ShardCopy]) -> _ShardCopy:
             return min(copies, key=lambda copy: load[copy.writer]) if balance else copies[0]
 
         for family, unequal in differences.items():
@@ -254,9 +262,11 @@ class Planner:
                     copy, name = choose(group), family.names[member]
                     load[copy.writer] += copy.held.nbytes
                     ranks = sorted({rank for holder in group for rank in self._roles[holder.writer].ranks})
-                    (duty,) = self._duties([copy], family, [member])
+                    (write_item,) = self._write_items([copy], family, [member])
                     own.append(
-                        OwnShard(name, index, ranks, copy.held, copy.listing.volatile, copy.writer, duty)
+                        DifferingShard(
+                            name, index, ranks, copy.held, copy.listing.volatile, copy.writer, write_item
+                        )
                     )
 
         total = sum(family.info.nbytes * len(family.names) for family in self._families)
@@ -264,60 +274,62 @@ class Planner:
         choices = {f: max(map(len, f.copies), default=1) if balance else 1 for f in self._families}
         for family in sorted(self._families, key=lambda f: (choices[f] > 1, -f.info.nbytes)):
             members = [m for m in range(len(family.names)) if m not in differences.get(family, ())]
-            for replica, some in _deal_to_replicas(family, members, choices[family], load, run_bytes).items():
+            for replica, some in _assign_to_replicas(
+                family, members, choices[family], load, run_bytes
+            ).items():
                 assign(family, some, _replica(family, replica))
-        return SavePlan({name: spreads[name] for name in self._names}, duties, own)
+        return SavePlan({name: spreads[name] for name in self._names}, write_items, own)
 
 
-def add_rank_tensors(offers: Sequence[Offer], merged: Merged, plan: SavePlan) -> SavePlan:
-    """Put what is at `Role.by_rank` into `merged`, and return the plan with a writer for each."""
-    path, tensors, duties = offers[0].role.by_rank, dict(plan.tensors), list(plan.duties)
+def add_rank_tensors(local_plans: Sequence[LocalPlan], merged: Merged, plan: SavePlan) -> SavePlan:
+    """Put what is at `WriterRole.by_rank` into `merged`, and return the plan with a writer for each."""
+    path, tensors, write_items = local_plans[0].role.by_rank, dict(plan.tensors), list(plan.write_items)
     refs, parent = reduce(getitem, path, merged.tree), tree.name_of(path)
-    for writer, offer in enumerate(offers):
-        for own in offer.by_rank:
+    for writer, local_plan in enumerate(local_plans):
+        for own in local_plan.by_rank:
             if own.rank not in refs:
                 merged.partial.append(place := tree.join(parent, own.rank))
                 name = tree.unique(place, tensors)
                 refs[own.rank] = TensorRef(name, own.ref.kind)
-                tensors[name] = Spread(own.tensor.info(name), [(writer, "")])
-                duty = Duty(own.bundle, 0, names=None if name == own.ref.name else [name])
-                duties[writer] = [*duties[writer], duty]
-    return SavePlan(tensors, duties, plan.own)
+                tensors[name] = ShardAssignment(own.tensor.info(name), [(writer, "")])
+                write_item = WriteItem(own.bucket, 0, names=None if name == own.ref.name else [name])
+                write_items[writer] = [*write_items[writer], write_item]
+    return SavePlan(tensors, write_items, plan.own)
 
 
-def _basis(roles: Sequence[Role], bundles: Sequence[bytes], holders: Mapping[str, Holders]) -> object:
+def _basis(roles: Sequence[WriterRole], buckets: Sequence[bytes], holders: Mapping[str, Holders]) -> object:
     """A replica key may change with the content. What counts is which writers share one."""
     numbers: dict[str | None, int] = {None: 0}
     replicas = [(role.ranks, numbers.setdefault(role.replica_key, len(numbers))) for role in roles]
-    return replicas, list(bundles), list(holders.items())
+    return replicas, list(buckets), list(holders.items())
 
 
-def _listings(bundles: Sequence[bytes], piece: Callable[[str], list[str]]) -> list[_Listing]:
-    found: dict[tuple[str, bool], _Listing] = {}
-    read: dict[bytes, list[tuple[_Listing, TensorInfo]]] = {}  # replicas send the same bytes
-    for writer, data in enumerate(bundles):
+def _listings(buckets: Sequence[bytes], piece: Callable[[str], list[str]]) -> list[_NameList]:
+    found: dict[tuple[str, bool], _NameList] = {}
+    read: dict[bytes, list[tuple[_NameList, TensorInfo]]] = {}  # replicas send the same bytes
+    for writer, data in enumerate(buckets):
         if data not in read:
             read[data] = []
-            for bundle in _read_bundles(data):
-                if (key := (bundle.names, bundle.volatile)) not in found:
-                    found[key] = _Listing(piece(bundle.names), bundle.volatile)
-                read[data].append((found[key], bundle.tensor.info(found[key].names[0])))
+            for bucket in _read_buckets(data):
+                if (key := (bucket.names, bucket.volatile)) not in found:
+                    found[key] = _NameList(piece(bucket.names), bucket.volatile)
+                read[data].append((found[key], bucket.tensor.info(found[key].names[0])))
         bit = 1 << writer
         for number, (listing, info) in enumerate(read[data]):
             listing.mask |= bit
-            listing.bundles[writer] = number, info
+            listing.buckets[writer] = number, info
     return list(found.values())
 
 
-def _unequal(copies: list[_Copy], sums: list[bytes], members: int) -> dict[int, list[list[_Copy]]]:
+def _unequal(copies: list[_ShardCopy], sums: list[bytes], members: int) -> dict[int, list[list[_ShardCopy]]]:
     """For each member of a family whose copies of a shard differ, the equal ones in groups, in rank order."""
-    alike: defaultdict[tuple[object, bytes], list[_Copy]] = defaultdict(list)
+    alike: defaultdict[tuple[object, bytes], list[_ShardCopy]] = defaultdict(list)
     for copy, joined in zip(copies, sums, strict=True):
         alike[(copy.info.dtype.name, copy.info.shape), joined].append(copy)
     found = {}
     for member in range(members if len(alike) > 1 else 0):
         at = slice(member * CHECKSUM_BYTES, (member + 1) * CHECKSUM_BYTES)
-        groups: defaultdict[object, list[list[_Copy]]] = defaultdict(list)
+        groups: defaultdict[object, list[list[_ShardCopy]]] = defaultdict(list)
         for (kind, joined), some in alike.items():
             groups[kind, joined[at]].append(some)
         if len(groups) > 1:
@@ -328,12 +340,12 @@ def _unequal(copies: list[_Copy], sums: list[bytes], members: int) -> dict[int, 
     return found
 
 
-def _replica(family: _Family, number: int) -> list[_Copy]:
+def _replica(family: _Family, number: int) -> list[_ShardCopy]:
     """One copy of each shard."""
     return [copies[number % len(copies)] for copies in family.copies]
 
 
-def _deal_to_replicas(
+def _assign_to_replicas(
     family: _Family, members: list[int], replicas: int, load: Sequence[int], run_bytes: int
 ) -> dict[int, list[int]]:
     """The members that each replica is to write all shards of."""

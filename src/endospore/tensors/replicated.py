@@ -12,12 +12,12 @@ from endospore.errors import CorruptCheckpointError
 from endospore.tensors.assembly import Part
 from endospore.tensors.dtypes import Array
 from endospore.tensors.region import Region
-from endospore.tensors.source import Read, TensorInfo, TensorSource, plan_reads
 from endospore.tensors.stream import BATCH_BYTES
+from endospore.tensors.tensor_source import Read, TensorInfo, TensorSource, plan_reads
 from endospore.tensors.threads import for_each
 
 
-class Holder(NamedTuple):
+class ReplicaHolder(NamedTuple):
     region: Region
     #: Where that region is. Its offset counts from the corner of the part's tensor.
     part: Part
@@ -30,13 +30,13 @@ class Holder(NamedTuple):
         return plan_reads(self.part.source, self.part.name, out, Region.at(start, region.shape))
 
 
-class Replicas(TensorSource):
+class ReplicatedSource(TensorSource):
     """A region's first holder serves it. For the names in `compared`, the others are read and must match."""
 
     def __init__(
         self,
         tensors: Mapping[str, TensorInfo],
-        holders: Mapping[str, Sequence[Holder]],
+        holders: Mapping[str, Sequence[ReplicaHolder]],
         compared: Set[str],
         *,
         owns: Iterable[TensorSource],
@@ -44,10 +44,10 @@ class Replicas(TensorSource):
     ) -> None:
         self.origin = origin
         self._holders, self._compared, self._owned = holders, compared, list(owns)
-        self._serving: dict[str, list[Holder]] = {}
+        self._serving: dict[str, list[ReplicaHolder]] = {}
         shards = self.tensors = {}
         for name, info in tensors.items():
-            first: dict[Region, Holder] = {}
+            first: dict[Region, ReplicaHolder] = {}
             for holder in holders[name]:
                 first.setdefault(holder.region, holder)
             self._serving[name] = list(first.values())
@@ -55,7 +55,7 @@ class Replicas(TensorSource):
 
     def read(self, reads: Sequence[Read]) -> None:
         by_source: dict[TensorSource, list[Read]] = {}
-        comparisons: list[tuple[Holder, Holder, Region, Array]] = []
+        comparisons: list[tuple[ReplicaHolder, ReplicaHolder, Region, Array]] = []
         for read in reads:
             serving = self._serving[read.name][read.shard]
             region = Region.at(tuple(map(add, serving.region.start, read.start)), read.out.shape)
@@ -68,7 +68,7 @@ class Replicas(TensorSource):
             source.read(planned)
         for_each(lambda comparison: self._compare(*comparison), comparisons)
 
-    def _compare(self, serving: Holder, other: Holder, region: Region, served: Array) -> None:
+    def _compare(self, serving: ReplicaHolder, other: ReplicaHolder, region: Region, served: Array) -> None:
         copy = np.empty(region.shape, served.dtype)
         other.part.source.read(other.plan(region, copy))
         bits = f"u{min(served.itemsize, 8)}"  # so that a NaN equals itself

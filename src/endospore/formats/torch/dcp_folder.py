@@ -13,18 +13,18 @@ from endospore.errors import CheckpointNotFoundError, CorruptCheckpointError, Un
 from endospore.formats.native.codec import decode_tree, encode_tree
 from endospore.formats.options import Options
 from endospore.formats.packed import PackedSource
-from endospore.formats.readers import Spliced, closing_on_error, open_one_of
-from endospore.formats.torch.allowed import Builder, symbol_dtype
+from endospore.formats.readers import SplicedReader, closing_on_error, open_one_of
+from endospore.formats.torch.allowed import TreeBuilder, symbol_dtype
 from endospore.formats.torch.archive import read_archive
 from endospore.formats.torch.archive_writer import stored_dtype, write_archive
-from endospore.formats.torch.pickles import DICT, Call, Global, read_pickle, write_pickle
+from endospore.formats.torch.pickles import DICT, Global, PickleCall, read_pickle, write_pickle
 from endospore.formats.untrusted import inside, parsing, read_document
-from endospore.storage.location import Location, Reader
+from endospore.storage.location import FileReader, Location
 from endospore.storage.staging import staged
 from endospore.tensors import tree
 from endospore.tensors.assembly import Assembly, Part
 from endospore.tensors.region import Region
-from endospore.tensors.source import (
+from endospore.tensors.tensor_source import (
     Contents,
     Read,
     TensorInfo,
@@ -43,7 +43,7 @@ _OUTLINE = "endospore_outline"
 _PACKAGE = "torch.distributed.checkpoint"
 
 
-def _fields(node: Call, class_name: str) -> dict[str, Any]:
+def _fields(node: PickleCall, class_name: str) -> dict[str, Any]:
     if node.name.rpartition(".")[2] != class_name or not node.name.startswith(_PACKAGE):
         raise ValueError(
             f"it needs {node.name!r:.200} where a {class_name} belongs, which is not on the allow-list"
@@ -54,7 +54,7 @@ def _fields(node: Call, class_name: str) -> dict[str, Any]:
 class _Chunk(TensorSource):
     """One shard of a tensor, in an archive that is opened when it is first read."""
 
-    def __init__(self, reader: Reader, name: str, info: TensorInfo, verify: bool) -> None:
+    def __init__(self, reader: FileReader, name: str, info: TensorInfo, verify: bool) -> None:
         self.tensors = {name: info}
         self._reader, self._name, self._verify = reader, name, verify
         self._source: TensorSource | None = None
@@ -71,13 +71,13 @@ class _Chunk(TensorSource):
         self._source.read(reads)
 
 
-class _Index:
+class _DcpIndex:
     """An index being read, and the data files that it has led to."""
 
     def __init__(self, folder: Location, document: bytes, verify: bool, opened: contextlib.ExitStack) -> None:
         self._folder, self._verify, self._opened = folder, verify, opened
-        self._plain = Builder(len(document)).tree
-        self._readers: dict[str, Reader] = {}
+        self._plain = TreeBuilder(len(document)).tree
+        self._readers: dict[str, FileReader] = {}
         self._infos: dict[str, TensorInfo] = {}
         self._parts: dict[str, list[Part]] = {}
         self._index = _fields(read_pickle(io.BytesIO(document)), "Metadata")
@@ -110,7 +110,7 @@ class _Index:
         source = Assembly(self._infos, self._parts, owns=files, origin=str(self._folder))
         return Contents(root, source, FORMAT, checksummed=True)
 
-    def _archive(self, name: str, offset: Any) -> Reader:
+    def _archive(self, name: str, offset: Any) -> FileReader:
         stored = self._stored[name, offset]
         if stored.get("transform_descriptors"):
             raise UnknownFormatError(f"{name!r} was written through an extension", path=self._folder)
@@ -125,7 +125,7 @@ class _Index:
                 ) from None
         if min(start, length) < 0 or start + length > self._readers[file].size:
             raise self._readers[file].cut_short(start + length)
-        return Spliced(self._readers[file], [range(start, start + length)])
+        return SplicedReader(self._readers[file], [range(start, start + length)])
 
     def _value(self, name: str) -> Any:
         item = read_archive(self._archive(name, None), verify=self._verify, name=name)
@@ -135,7 +135,7 @@ class _Index:
             self._infos[inner], self._parts[inner] = info, [Part(item.source, inner)]
         return item.tree
 
-    def _tensor(self, name: str, entry: Call) -> TensorRef:
+    def _tensor(self, name: str, entry: PickleCall) -> TensorRef:
         fields = _fields(entry, "TensorStorageMetadata")
         state, shape = fields["properties"].state, self._plain(fields["size"])
         dtype = symbol_dtype(
@@ -167,31 +167,31 @@ def open_dcp(folder: Location, options: Options) -> Contents:
     document = read_document(folder / INDEX_NAME, "index")
     with closing_on_error() as opened, parsing("index", folder / INDEX_NAME):
         try:
-            return _Index(folder, document, options.verify, opened).contents()
+            return _DcpIndex(folder, document, options.verify, opened).contents()
         except (TypeError, LookupError, AttributeError, OverflowError) as error:
             raise ValueError(f"a record is missing or of the wrong kind ({error!s:.100})") from error
 
 
-class _Branch(dict[Any, Any]):
+class _PathBranch(dict[Any, Any]):
     """A container that the index's paths imply, as opposed to a dict that was stored whole."""
 
 
 def nested(placed: list[tuple[Sequence[Any], Any]]) -> Any:
     """The tree that has each value at its path. An optimizer gets back what DCP took from it."""
-    root = _Branch()
+    root = _PathBranch()
     for path, value in placed:
         if not 0 < len(path) <= tree.MAX_DEPTH or not all(type(key) in (str, int) for key in path):
             raise ValueError("a path is empty, or nested past the limit")
         branch = root
         for key in path[:-1]:
-            if type(branch := branch.setdefault(key, _Branch())) is not _Branch:
+            if type(branch := branch.setdefault(key, _PathBranch())) is not _PathBranch:
                 raise ValueError(f"{tree.name_of(tuple(path))!r} lies inside another value")
         branch[path[-1]] = value
     return _finished(root)
 
 
 def _finished(node: Any) -> Any:
-    if type(node) is not _Branch:
+    if type(node) is not _PathBranch:
         return node
     if node and node.keys() == set(range(len(node))):
         return [_finished(node[index]) for index in range(len(node))]
@@ -220,7 +220,7 @@ def _filled(outline: Any, values: dict[str, Any]) -> Any:
 
 def _is_opened(node: Any) -> bool:
     """Whether DCP stores a container's items one by one. Any other value is one pickle."""
-    return (type(node) in tree.MAPPINGS and type(node) is not tree.Record) or (
+    return (type(node) in tree.MAPPINGS and type(node) is not tree.ObjectNode) or (
         type(node) is list and any(type(item) is TensorRef or _is_opened(item) for item in node)
     )
 
@@ -233,17 +233,19 @@ def items(node: Any, path: tree.Path) -> Iterator[tuple[tree.Path, Any]]:
         yield from items(child, (*path, key))
 
 
-def _record(name: str, state: Any = None, **fields: Any) -> Call:
-    return Call(Global(f"{_PACKAGE}.{name}"), state=state or Call(DICT, pairs=[*fields.items()]), bare=True)
+def _record(name: str, state: Any = None, **fields: Any) -> PickleCall:
+    return PickleCall(
+        Global(f"{_PACKAGE}.{name}"), state=state or PickleCall(DICT, pairs=[*fields.items()]), bare=True
+    )
 
 
-def _size(shape: Sequence[int]) -> Call:
-    return Call(Global("torch.Size"), (tuple(shape),))
+def _size(shape: Sequence[int]) -> PickleCall:
+    return PickleCall(Global("torch.Size"), (tuple(shape),))
 
 
-def _described(info: TensorInfo) -> Call:
-    strided = Call(Global("torch.serialization._get_layout"), ("torch.strided",))
-    contiguous = Call(Global(f"{_PACKAGE}.metadata._MEM_FORMAT_ENCODING"), (0,))
+def _described(info: TensorInfo) -> PickleCall:
+    strided = PickleCall(Global("torch.serialization._get_layout"), ("torch.strided",))
+    contiguous = PickleCall(Global(f"{_PACKAGE}.metadata._MEM_FORMAT_ENCODING"), (0,))
     properties = (Global(f"torch.{stored_dtype(info.dtype)}"), strided, False, contiguous, False)
     chunk = _record(
         "metadata.ChunkStorageMetadata", offsets=_size(info.region.start), sizes=_size(info.shape)
@@ -258,9 +260,9 @@ def _described(info: TensorInfo) -> Call:
 
 def write_dcp(contents: Contents, folder: Location, options: Options) -> None:
     """Write whole tensors, as one rank would. DCP reshards them as it loads."""
-    if type(contents.tree) not in tree.MAPPINGS - {tree.Record}:
+    if type(contents.tree) not in tree.MAPPINGS - {tree.ObjectNode}:
         raise UsageError("a DCP checkpoint is a dict. Put the state in one.")
-    entries: dict[str, Call] = {}
+    entries: dict[str, PickleCall] = {}
     paths, stored, end = [], [], 0
     with staged(folder, last=INDEX_NAME, stale=re.compile(r"__[0-9]+_[0-9]+\.distcp").fullmatch) as stage:
         with (stage / _DATA_NAME).create() as writer:
@@ -282,9 +284,9 @@ def write_dcp(contents: Contents, folder: Location, options: Options) -> None:
                 end += length
         index = _record(
             "metadata.Metadata",
-            state_dict_metadata=Call(DICT, pairs=[*entries.items()]),
-            planner_data=Call(DICT, pairs=paths),
-            storage_data=Call(DICT, pairs=stored),
+            state_dict_metadata=PickleCall(DICT, pairs=[*entries.items()]),
+            planner_data=PickleCall(DICT, pairs=paths),
+            storage_data=PickleCall(DICT, pairs=stored),
             storage_meta=None,
             version="1.0.0",
             **{_OUTLINE: encode_tree(_outline(contents.tree)).decode()},

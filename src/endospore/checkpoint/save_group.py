@@ -16,7 +16,7 @@ import msgspec
 from zlib_ng import zlib_ng
 
 from endospore import errors
-from endospore.checkpoint.keyvalue import Store, set_in_parts
+from endospore.checkpoint.keyvalue import KeyValueStore, set_in_parts
 from endospore.errors import CheckpointError, EndosporeError, RankTimeoutError, UsageError
 
 T = TypeVar("T")
@@ -25,26 +25,26 @@ Decide: TypeAlias = Callable[[list[bytes]], bytes | list[bytes]]
 
 TIMEOUT_S = 600.0
 _WARN_AFTER_S = 5.0
-_FAREWELL_S = 5.0
+_COLLECT_S = 5.0
 _POLL_S = 0.01
 _BATCH_KEYS = 256
 _PLAIN_BYTES = 4 << 10
 _INLINE_BYTES = 1 << 20
-_PLAIN, _COMPRESSED, _APART = b"p", b"c", b"a"
+_PLAIN, _COMPRESSED, _SEPARATE = b"p", b"c", b"a"
 
 _log = logging.getLogger("endospore")
 
 
-class Team:
+class SaveGroup:
     """The ranks that save together. The lowest leads.
 
-    `ranks` need not be consecutive, so the survivors of a fault can form a team. `check` is called about
-    every 10 ms of waiting, and gives up the wait by raising. Use a fresh `prefix` for each team.
+    `ranks` need not be consecutive, so the survivors of a fault can form a group. `check` is called about
+    every 10 ms of waiting, and gives up the wait by raising. Use a fresh `prefix` for each group.
     """
 
     def __init__(
         self,
-        store: Store | None,
+        store: KeyValueStore | None,
         rank: int,
         ranks: Sequence[int],
         *,
@@ -52,16 +52,18 @@ class Team:
         check: Callable[[], object] = lambda: None,
     ) -> None:
         if rank not in ranks or (store is None and len(ranks) > 1):
-            raise UsageError(f"rank {rank} cannot form a team of {list(ranks)}: it needs a place and a store")
+            raise UsageError(
+                f"rank {rank} cannot form a group of {list(ranks)}: it needs a place and a store"
+            )
         self.store = store
         self.rank = rank
         self.ranks = sorted(ranks)
         self.prefix = prefix
         self.check = check
-        self._meetings: Counter[str] = Counter()
+        self._exchanges: Counter[str] = Counter()
 
     @classmethod
-    def alone(cls) -> Team:
+    def alone(cls) -> SaveGroup:
         return cls(None, 0, [0])
 
     @property
@@ -69,37 +71,37 @@ class Team:
         return len(self.ranks)
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         return self.rank == self.ranks[0]
 
-    def meet(self, purpose: str, *, timeout_s: float = TIMEOUT_S) -> Meeting:
-        """Take part in the next meeting for a purpose, such as "save PATH". Does not wait.
+    def new_exchange(self, purpose: str, *, timeout_s: float = TIMEOUT_S) -> Exchange:
+        """Take part in the next exchange for a purpose, such as "save PATH". Does not wait.
 
-        Meetings are counted for each purpose, so a call that some rank skipped does not pair up later ones
+        Exchanges are counted for each purpose, so a call that some rank skipped does not pair up later ones
         wrongly.
         """
         if not (isinstance(timeout_s, int | float) and timeout_s > 0):
             raise UsageError(f"timeout_s must be a positive number of seconds, got {timeout_s!r}")
         digest = hashlib.sha256(os.fsencode(purpose)).hexdigest()[:16]
         if self.size > 1:
-            self._meetings[digest] += 1
-        return Meeting(self, f"{self.prefix}/{digest}/{self._meetings[digest]}", purpose, timeout_s)
+            self._exchanges[digest] += 1
+        return Exchange(self, f"{self.prefix}/{digest}/{self._exchanges[digest]}", purpose, timeout_s)
 
 
-class _Message(msgspec.Struct, array_like=True, gc=False):
+class _RoundMessage(msgspec.Struct, array_like=True, gc=False):
     payload: bytes = b""
     #: The class, text and attributes of an error that the sender met.
     error: tuple[str, str, dict[str, Any]] | None = None
 
 
-_read_message = msgspec.msgpack.Decoder(_Message).decode
+_read_message = msgspec.msgpack.Decoder(_RoundMessage).decode
 
 
-class Meeting:
+class Exchange:
     """A few rounds in which every rank reports to the leader, and the leader answers each."""
 
-    def __init__(self, team: Team, prefix: str, purpose: str, timeout_s: float) -> None:
-        self.team = team
+    def __init__(self, group: SaveGroup, prefix: str, purpose: str, timeout_s: float) -> None:
+        self.group = group
         self._prefix = prefix
         self._purpose = purpose
         self._timeout_s = timeout_s
@@ -110,16 +112,16 @@ class Meeting:
 
         If either raises on any rank, every rank raises.
         """
-        if self.team.size == 1:
+        if self.group.size == 1:
             return self._for_each(decide([work()]))[0].payload
         self._round += 1
         failure = None
         try:
-            report = _Message(work())
+            report = _RoundMessage(work())
         except Exception as error:
             failure, report = error, self._describe(error)
         try:
-            answer = self._lead(report, decide) if self.team.leads else self._follow(report)
+            answer = self._lead(report, decide) if self.group.is_leader else self._follow(report)
         except RankTimeoutError:
             if failure is None:
                 raise
@@ -146,16 +148,16 @@ class Meeting:
         result: T = msgspec.json.decode(answer, type=kind)
         return result
 
-    def _for_each(self, decided: bytes | list[bytes]) -> list[_Message]:
+    def _for_each(self, decided: bytes | list[bytes]) -> list[_RoundMessage]:
         return (
-            [_Message(decided)] * self.team.size
+            [_RoundMessage(decided)] * self.group.size
             if isinstance(decided, bytes)
-            else list(map(_Message, decided))
+            else list(map(_RoundMessage, decided))
         )
 
-    def _lead(self, report: _Message, decide: Decide) -> _Message:
-        me, *others = self.team.ranks
-        self._put("from", [me], [_Message()])  # shows the others that the leader has come
+    def _lead(self, report: _RoundMessage, decide: Decide) -> _RoundMessage:
+        me, *others = self.group.ranks
+        self._put("from", [me], [_RoundMessage()])  # shows the others that the leader has come
         batches, failure = _batches(others), None
 
         def all_have_come() -> bool:
@@ -170,29 +172,29 @@ class Meeting:
             self._wait(all_have_come, absent, self._timeout_s)
             reports = [report, *self._get("from", others)]
             if failed := next((report for report in reports if report.error), None):
-                answers = [failed] * self.team.size
+                answers = [failed] * self.group.size
             else:
                 answers = self._for_each(decide([report.payload for report in reports]))
         except Exception as error:
-            failure, answers = error, [self._describe(error)] * self.team.size
+            failure, answers = error, [self._describe(error)] * self.group.size
         present = len(others) - len(absent())
         self._put("to", others, answers[1:])  # a latecomer, too, learns at once what happened
         self._remove("from", me)
-        self._farewell(present)
+        self._wait_until_collected(present)
         if failure is not None:
             raise failure
         return answers[0]
 
-    def _farewell(self, present: int) -> None:
+    def _wait_until_collected(self, present: int) -> None:
         """The store may live in this process, so stay until the answers have been collected."""
         with contextlib.suppress(Exception), self._store() as store:
             try:
-                self._wait(lambda: store.add(self._collected, 0) >= present, list, _FAREWELL_S)
+                self._wait(lambda: store.add(self._collected, 0) >= present, list, _COLLECT_S)
             finally:
                 store.delete_key(self._collected)
 
-    def _follow(self, report: _Message) -> _Message:
-        me, leader = self.team.rank, self.team.ranks[0]
+    def _follow(self, report: _RoundMessage) -> _RoundMessage:
+        me, leader = self.group.rank, self.group.ranks[0]
         answered = partial(self._has, "to", me)
         self._put("from", [me], [report])
         try:
@@ -214,7 +216,7 @@ class Meeting:
         """`absent` names the ranks that are awaited. It may be slow, and serves only for messages."""
         start, pause, warn = time.monotonic(), 1e-4, self._round == 1
         while not is_over():
-            self.team.check()
+            self.group.check()
             waited = time.monotonic() - start
             if waited > timeout_s:
                 if ranks := absent():
@@ -223,7 +225,9 @@ class Meeting:
                 return
             if warn and waited > _WARN_AFTER_S:
                 warn = False
-                if (self.team.leads or not self._has("from", self.team.ranks[0])) and (ranks := absent()):
+                if (self.group.is_leader or not self._has("from", self.group.ranks[0])) and (
+                    ranks := absent()
+                ):
                     _log.warning("endospore: %s", self._waiting(ranks))
             time.sleep(pause)
             pause = min(1.5 * pause, _POLL_S)
@@ -231,13 +235,15 @@ class Meeting:
     def _waiting(self, ranks: list[int]) -> str:
         who = f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks))}"
         advice = " Every rank must make this call with the same path; pass local=True to go it alone."
-        return f"rank {self.team.rank} is waiting for {who} to {self._purpose}.{advice * (self._round == 1)}"
+        return f"rank {self.group.rank} is waiting for {who} to {self._purpose}.{advice * (self._round == 1)}"
 
-    def _describe(self, error: Exception) -> _Message:
+    def _describe(self, error: Exception) -> _RoundMessage:
         ours = isinstance(error, EndosporeError)
         facts = {k: v for k, v in vars(error).items() if ours and isinstance(v, str | tuple | None)}
-        text = f"{error if ours else repr(error)} (on rank {self.team.rank})"
-        return _Message(error=(type(error).__name__, text.encode(errors="backslashreplace").decode(), facts))
+        text = f"{error if ours else repr(error)} (on rank {self.group.rank})"
+        return _RoundMessage(
+            error=(type(error).__name__, text.encode(errors="backslashreplace").decode(), facts)
+        )
 
     # A message's key holds a mark of its form, and the message. A long one is apart, under a second key.
 
@@ -250,10 +256,10 @@ class Meeting:
         return f"{self._prefix}/{self._round}/collected"
 
     @contextlib.contextmanager
-    def _store(self) -> Iterator[Store]:
-        assert self.team.store is not None
+    def _store(self) -> Iterator[KeyValueStore]:
+        assert self.group.store is not None
         try:
-            yield self.team.store
+            yield self.group.store
         except (RuntimeError, OSError) as error:
             raise CheckpointError(
                 f"lost the ranks' store while trying to {self._purpose}: {error}"
@@ -263,7 +269,7 @@ class Meeting:
         with self._store() as store:
             return store.check([self._key(way, rank) for rank in ranks])
 
-    def _put(self, way: str, ranks: list[int], messages: list[_Message]) -> None:
+    def _put(self, way: str, ranks: list[int], messages: list[_RoundMessage]) -> None:
         pack = cache(_pack)  # ranks often get the same
         with self._store() as store:
             for batch in _batches(list(zip(ranks, messages, strict=True))):
@@ -272,15 +278,15 @@ class Meeting:
                 for index, value in enumerate(values):
                     if len(value) > _INLINE_BYTES:
                         set_in_parts(store, f"{keys[index]}/body", value)
-                        values[index] = _APART
+                        values[index] = _SEPARATE
                 store.multi_set(keys, values)  # type: ignore[attr-defined]
 
-    def _get(self, way: str, ranks: list[int]) -> list[_Message]:
+    def _get(self, way: str, ranks: list[int]) -> list[_RoundMessage]:
         unpack, found = cache(_unpack), []
         with self._store() as store:
             for keys in _batches([self._key(way, rank) for rank in ranks]):
                 for key, value in zip(keys, store.multi_get(keys), strict=True):
-                    found.append(unpack(store.get(f"{key}/body") if value == _APART else value))
+                    found.append(unpack(store.get(f"{key}/body") if value == _SEPARATE else value))
         return found
 
     def _remove(self, way: str, rank: int) -> None:
@@ -298,7 +304,7 @@ def _pack(data: bytes) -> bytes:
     return _PLAIN + data if len(data) <= _PLAIN_BYTES else _COMPRESSED + zlib_ng.compress(data, 1)
 
 
-def _unpack(value: bytes) -> _Message:
+def _unpack(value: bytes) -> _RoundMessage:
     return _read_message(value[1:] if value[:1] == _PLAIN else zlib_ng.decompress(value[1:]))
 
 
@@ -312,17 +318,17 @@ def _rebuild(kind: str, text: str, facts: dict[str, Any]) -> EndosporeError:
     return error
 
 
-_installed: tuple[int, Team] | None = None
+_installed: tuple[int, SaveGroup] | None = None
 
 
-def install_team(team: Team | None) -> None:
-    """Have this process's collective calls use a team, in place of the default process group's ranks."""
+def install_save_group(group: SaveGroup | None) -> None:
+    """Have this process's collective calls use a group, in place of the default process group's ranks."""
     global _installed
-    _installed = None if team is None else (os.getpid(), team)
+    _installed = None if group is None else (os.getpid(), group)
 
 
-def installed_team() -> Team | None:
+def installed_save_group() -> SaveGroup | None:
     if _installed is None:
         return None
-    pid, team = _installed
-    return team if pid == os.getpid() else Team.alone()  # a forked child is not one of the ranks
+    pid, group = _installed
+    return group if pid == os.getpid() else SaveGroup.alone()  # a forked child is not one of the ranks

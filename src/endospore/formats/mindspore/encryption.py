@@ -18,8 +18,8 @@ import numpy as np
 from endospore.errors import CorruptCheckpointError, UsageError, WrongKeyError
 from endospore.formats.mindspore.detect import MAGICS, cipher_of
 from endospore.formats.options import Options
-from endospore.formats.readers import Wrapper, cut_at, head_of
-from endospore.storage.location import Buffer, Reader, byte_view
+from endospore.formats.readers import ReaderWrapper, cut_at, head_of
+from endospore.storage.location import Buffer, FileReader, byte_view
 
 GCM = "AES-GCM"
 MAX_BLOCKS = 1_000_000
@@ -44,7 +44,7 @@ class _Key:
         self.using: Callable[[Any], Any] = lambda mode: Cipher(algorithm, mode)
 
 
-class Sealer:
+class BlockEncryptor:
     """Makes one block of each piece that it is given."""
 
     def __init__(self, cipher: str, key: bytes) -> None:
@@ -71,13 +71,13 @@ class Sealer:
         return block[:end]
 
 
-class _Block(NamedTuple):
+class _EncryptedBlock(NamedTuple):
     ciphertext: range
     iv: bytes
     tag: bytes
 
 
-def decrypted(reader: Reader, options: Options, *, expect: Callable[[bytes], bool]) -> Reader:
+def decrypted(reader: FileReader, options: Options, *, expect: Callable[[bytes], bool]) -> FileReader:
     """The plaintext of a file, which must be encrypted if, and only if, there is a key.
 
     The format has no key check, so a key is wrong if the plaintext does not begin as we `expect`.
@@ -93,11 +93,11 @@ def decrypted(reader: Reader, options: Options, *, expect: Callable[[bytes], boo
         raise WrongKeyError(f"this file is encrypted with {cipher}, not {options.cipher}", path=reader.origin)
     if cipher == "SM4-CBC" and len(key) != 16:
         raise WrongKeyError(f"the key is wrong: {cipher} takes 16 bytes, not {len(key)}", path=reader.origin)
-    return Decrypted(reader, cipher, _Key(cipher, key), expect)
+    return DecryptedReader(reader, cipher, _Key(cipher, key), expect)
 
 
-class Decrypted(Wrapper):
-    def __init__(self, inner: Reader, cipher: str, key: _Key, expect: Callable[[bytes], bool]) -> None:
+class DecryptedReader(ReaderWrapper):
+    def __init__(self, inner: FileReader, cipher: str, key: _Key, expect: Callable[[bytes], bool]) -> None:
         super().__init__(inner)
         self.cipher, self._key = cipher, key
         self._blocks = self._walk()
@@ -105,17 +105,17 @@ class Decrypted(Wrapper):
         lengths = [len(b.ciphertext) - (pad or 0) for b, pad in zip(self._blocks, paddings, strict=True)]
         self._starts = list(accumulate(lengths, initial=0))
         self.size = self._starts[-1]
-        self._unproven: dict[int, threading.Lock] = {}
+        self._unauthenticated: dict[int, threading.Lock] = {}
         if not expect(head_of(self)):
             message = f"the key is wrong, or the file's first bytes are damaged: {cipher} gives no checkpoint"
             raise WrongKeyError(message, path=self.origin)
         if None in paddings:
             raise self._damaged(paddings.index(None))
         if cipher == GCM:
-            self._unproven = {index: threading.Lock() for index in range(len(self._blocks))}
+            self._unauthenticated = {index: threading.Lock() for index in range(len(self._blocks))}
 
-    def _walk(self) -> list[_Block]:
-        blocks: list[_Block] = []
+    def _walk(self) -> list[_EncryptedBlock]:
+        blocks: list[_EncryptedBlock] = []
         at, size, step = 0, self.inner.size, _header_bytes(self.cipher)
         while at < size:
             # Asked for a cipher and a CRC at once, MindSpore adds an unencrypted trailer that holds nothing.
@@ -131,10 +131,10 @@ class Decrypted(Wrapper):
             at += step + length
             if at > size:
                 raise self.cut_short(at)
-            blocks.append(_Block(range(at - length, at), iv, header[4 : -_LENGTHS.size]))
+            blocks.append(_EncryptedBlock(range(at - length, at), iv, header[4 : -_LENGTHS.size]))
         return blocks
 
-    def _padding(self, block: _Block) -> int | None:
+    def _padding(self, block: _EncryptedBlock) -> int | None:
         """How many bytes at the end of a block are not data; None if they make no sense."""
         if self.cipher == GCM:
             return 0
@@ -144,9 +144,9 @@ class Decrypted(Wrapper):
 
     def read_into(self, offset: int, buffers: Sequence[Buffer]) -> None:
         for index, skip, out in cut_at(self._starts, offset, buffers):
-            if lock := self._unproven.get(index):
+            if lock := self._unauthenticated.get(index):
                 with lock:
-                    if index in self._unproven:
+                    if index in self._unauthenticated:
                         self._authenticate(index)
             self._decrypt(self._blocks[index], skip, out)
 
@@ -160,9 +160,9 @@ class Decrypted(Wrapper):
             context.finalize()
         except InvalidTag:
             raise self._damaged(index) from None
-        del self._unproven[index]
+        del self._unauthenticated[index]
 
-    def _decrypt(self, block: _Block, skip: int, out: memoryview) -> None:
+    def _decrypt(self, block: _EncryptedBlock, skip: int, out: memoryview) -> None:
         units, lead = divmod(skip, _UNIT)
         start, nbytes = block.ciphertext.start + units * _UNIT, lead + len(out)
         if self.cipher == GCM:  # whose counter stands at 2 for the first unit

@@ -17,7 +17,7 @@ ABANDONED_NAME = "endospore.abandoned"
 
 
 @dataclass
-class Survey:
+class SeriesScan:
     """What a series folder holds. Everything is listed newest first."""
 
     committed: list[Saved] = field(default_factory=list)
@@ -31,8 +31,8 @@ def step_folder(series: Location, step: int) -> Location:
     return series / f"step-{step}"
 
 
-def survey(series: Location, key: bytes | None) -> Survey:
-    found = Survey()
+def scan_series(series: Location, key: bytes | None) -> SeriesScan:
+    found = SeriesScan()
     for number, name in step_names(series.list()):
         folder = series / name
         names = folder.list()
@@ -56,7 +56,7 @@ def survey(series: Location, key: bytes | None) -> Survey:
     return found
 
 
-def abandon_after(found: Survey, step: int) -> list[int]:
+def abandon_after(found: SeriesScan, step: int) -> list[int]:
     """Set aside the checkpoints of later steps. Returns those steps.
 
     They are only marked, so that turning back by mistake loses nothing. The oldest is marked first: if
@@ -73,7 +73,7 @@ def abandon_after(found: Survey, step: int) -> list[int]:
     return [number for number, _ in later]
 
 
-def prune(found: Survey, step: int, retention: Retention) -> None:
+def prune(found: SeriesScan, step: int, retention: Retention) -> None:
     """With `step` just committed, delete what has expired, never finished, or was abandoned and is passed."""
     current = [saved for saved in found.committed if saved.step <= step]
     for saved in retention.expired(current, time.time()):

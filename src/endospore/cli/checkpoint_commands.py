@@ -14,7 +14,7 @@ from cyclopts import Parameter, validators
 from endospore.api import converting
 from endospore.api.loading import open_selected
 from endospore.api.verifying import verify_location
-from endospore.checkpoint import series
+from endospore.checkpoint import step_folders
 from endospore.checkpoint.compare import Difference, differences
 from endospore.checkpoint.neighbours import Neighbours, check_document, neighbours
 from endospore.checkpoint.selection import Rename, Selection
@@ -33,14 +33,14 @@ from endospore.cli.arguments import (
 )
 from endospore.cli.terminal import columns, counted, say, say_json, size
 from endospore.errors import CheckpointError, CorruptCheckpointError, WrongKeyError
-from endospore.formats import registry
+from endospore.formats import catalog
 from endospore.formats.huggingface.companions import CONFIGS
 from endospore.formats.native.manifest import MANIFEST_NAME, step_names
 from endospore.formats.options import Options
 from endospore.storage.locate import locate
 from endospore.storage.location import Location
 from endospore.tensors.meter import metered
-from endospore.tensors.source import Contents
+from endospore.tensors.tensor_source import Contents
 
 Preset = Annotated[
     Literal["mindspore-to-torch", "torch-to-mindspore"] | None,
@@ -50,7 +50,7 @@ Tolerance = Annotated[float, Parameter(validator=validators.Number(gte=0))]
 
 
 @dataclass(frozen=True)
-class _Verdict:
+class _VerifyResult:
     path: str
     #: `unchecked` has no checksum to go by. `unfinished` is a save that was never committed.
     status: Literal["intact", "unchecked", "damaged", "unreadable", "unfinished"]
@@ -81,18 +81,18 @@ def verify(
     options = Options(key=read_key(key_file, key_env), strategy=strategy)
     selection = Selection(chooser(select, exclude)) if select or exclude else None
     location, unread = locate(path), []
-    look = registry.probe(location) if location.kind() == "folder" else registry.Probe(location)
-    is_collection, newest = not registry.recognise(look), None
+    look = catalog.probe(location) if location.kind() == "folder" else catalog.PathProbe(location)
+    is_collection, newest = not catalog.recognise(look), None
     if is_collection and step_names(look.names):
         verdicts = list(_verify_run(location, options, selection))
         newest = next((verdict.path for verdict in verdicts if verdict.status == "intact"), None)
         closing = [f"The newest intact checkpoint is {newest}." if newest else "No checkpoint is intact."]
         failed = newest is None
     else:
-        files = registry.checkpoint_files(look) if is_collection else []
+        files = catalog.checkpoint_files(look) if is_collection else []
         found = (
             neighbours(location, {file.name for file in files})
-            if is_collection and not registry.is_unfinished(look)
+            if is_collection and not catalog.is_unfinished(look)
             else Neighbours()
         )
         verdicts = [_verify(file, options, selection) for file in [*files, *found.checkpoints] or [location]]
@@ -115,28 +115,28 @@ def verify(
     return int(failed)
 
 
-def _verify(location: Location, options: Options, selection: Selection | None) -> _Verdict:
+def _verify(location: Location, options: Options, selection: Selection | None) -> _VerifyResult:
     path = str(location)
     try:
         with terminal.progress("Verifying") as report:
             found = verify_location(location, options, selection, lambda source: metered(source, report))
     except CorruptCheckpointError as error:
-        return _Verdict(path, "damaged", str(error).removeprefix(f"{path}: "), error.tensors)
+        return _VerifyResult(path, "damaged", str(error).removeprefix(f"{path}: "), error.tensors)
     except CheckpointError as error:
-        return _Verdict(path, "unreadable", str(error).removeprefix(f"{path}: "))
+        return _VerifyResult(path, "unreadable", str(error).removeprefix(f"{path}: "))
     totals = f"{found.format}, {counted(found.tensors, 'tensor')}, {size(found.nbytes)}"
     if not found.checksummed:
         totals += ". Its structure is sound, but it has no checksum for its values."
     if found.unread:
         totals += f"\n{_not_checked(found.unread, location)}"
-    return _Verdict(path, "intact" if found.checksummed else "unchecked", totals, unread=found.unread)
+    return _VerifyResult(path, "intact" if found.checksummed else "unchecked", totals, unread=found.unread)
 
 
-def _verify_document(file: Location) -> _Verdict | None:
+def _verify_document(file: Location) -> _VerifyResult | None:
     try:
         check_document(file)
     except CheckpointError as error:
-        return _Verdict(str(file), "damaged", str(error).removeprefix(f"{file}: "))
+        return _VerifyResult(str(file), "damaged", str(error).removeprefix(f"{file}: "))
     return None
 
 
@@ -144,9 +144,9 @@ def _not_checked(paths: Sequence[str], folder: Location) -> str:
     return "Not checked: " + ", ".join(path.removeprefix(str(folder)).lstrip("/\\") for path in paths)
 
 
-def _verify_run(folder: Location, options: Options, selection: Selection | None) -> Iterator[_Verdict]:
+def _verify_run(folder: Location, options: Options, selection: Selection | None) -> Iterator[_VerifyResult]:
     """Newest first. Checkpoints that a rollback has set aside are no longer part of the run."""
-    found = series.survey(folder, options.key)
+    found = step_folders.scan_series(folder, options.key)
     steps = [(saved.step, locate(saved.path)) for saved in found.committed]
     steps += [(step, location) for step, location, _ in found.damaged]
     for _, location in sorted(steps, key=lambda pair: -pair[0]):
@@ -154,7 +154,9 @@ def _verify_run(folder: Location, options: Options, selection: Selection | None)
         if verdict.status == "intact" or MANIFEST_NAME in location.list():
             yield verdict  # otherwise a running job has pruned it meanwhile
     for _, location in found.unfinished:
-        yield _Verdict(str(location), "unfinished", "this save was never committed, and nothing will load it")
+        yield _VerifyResult(
+            str(location), "unfinished", "this save was never committed, and nothing will load it"
+        )
 
 
 def diff(
@@ -314,7 +316,7 @@ def convert(
     renames += [*map(arguments.substitution, rename_pattern), *filter(None, [preset])]
     inputs = [str(path) for path in (rename_map, key_file, target_key_file) if path]
     if locate(target).kind() == "file":
-        converting.protect(list(map(locate, inputs)), locate(target))
+        converting.refuse_overwriting(list(map(locate, inputs)), locate(target))
     with terminal.progress("Converting") as report:
         done = converting.convert(
             source,

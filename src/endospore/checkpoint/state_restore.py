@@ -16,18 +16,18 @@ import numpy as np
 
 from endospore.checkpoint import objects
 from endospore.checkpoint.building import ValueBuilder, holds_only_dicts
-from endospore.checkpoint.capture import array_identity
 from endospore.checkpoint.compare import are_equal
+from endospore.checkpoint.load_report import LoadReport, likely_rename, mismatch_error
 from endospore.checkpoint.materialize import materialize
-from endospore.checkpoint.report import LoadReport, likely_rename, mismatch_error
 from endospore.checkpoint.selection import Selection
+from endospore.checkpoint.state_capture import array_identity
 from endospore.checkpoint.stateful import Accessors, accessors
 from endospore.errors import CheckpointError, UsageError
 from endospore.tensors import dtypes, tree
 from endospore.tensors.dtypes import Array, DType
 from endospore.tensors.lazy import cached_property
 from endospore.tensors.region import Region
-from endospore.tensors.source import Contents, Read, TensorInfo, TensorRef, plan_reads, require_cover
+from endospore.tensors.tensor_source import Contents, Read, TensorInfo, TensorRef, plan_reads, require_cover
 from endospore.tensors.threads import for_each
 
 ABSENT: Any = object()
@@ -218,9 +218,9 @@ class Restore(ValueBuilder):
         """The value of a saved node, with its tensors read already."""
         return materialize(tree.canonical(replace(self.contents, tree=saved)), self.values)
 
-    def new_tensor(self, saved: TensorRef | tree.Record, template: Any, name: str) -> Any:
+    def new_tensor(self, saved: TensorRef | tree.ObjectNode, template: Any, name: str) -> Any:
         """A dense tensor is allocated now, and filled by `apply`."""
-        if isinstance(saved, tree.Record):
+        if isinstance(saved, tree.ObjectNode):
             return self.read_now(saved)
         if saved not in self._made:
             info = self.source.tensors[saved.name]
@@ -309,7 +309,7 @@ class Restore(ValueBuilder):
 
     def _unused(self, saved: Any, name: str) -> Iterator[str]:
         """The names at and under a node that was not claimed. Each claim is used up by one node."""
-        branch, is_record = tree.children(saved), type(saved) is tree.Record
+        branch, is_record = tree.children(saved), type(saved) is tree.ObjectNode
         if branch is None or (
             is_record and name and not any(self.used[n] for n, _ in tree.nodes(saved, name))
         ):
@@ -324,7 +324,7 @@ class Restore(ValueBuilder):
 
     # Deciding and applying
 
-    def excuse(self, others: Set[str]) -> None:
+    def ignore_unexpected(self, others: Set[str]) -> None:
         """Stop counting as unexpected whatever lies at or under names that are other ranks' business."""
         self.unexpected = [name for name in self.unexpected if others.isdisjoint(tree.prefixes(name))]
 
@@ -360,7 +360,7 @@ def kind_of(saved: Any) -> str:
     """What a message calls a saved node."""
     if tree.is_composite_tensor(saved):
         return f"{saved.kind} tensor"
-    if type(saved) is tree.Record:
+    if type(saved) is tree.ObjectNode:
         return repr(saved.class_name)[:200]
     return {TensorRef: "dense tensor"}.get(type(saved)) or getattr(saved, "kind", type(saved).__name__)
 

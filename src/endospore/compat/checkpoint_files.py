@@ -15,13 +15,13 @@ import numpy as np
 from endospore.api import live
 from endospore.api.converting import convert
 from endospore.api.loading import open_selected
-from endospore.api.saving import Save
+from endospore.api.saving import PreparedSave
 from endospore.api.verifying import verify
 from endospore.checkpoint.commit import Destination
 from endospore.checkpoint.pending import PendingSave
+from endospore.checkpoint.save_group import TIMEOUT_S
 from endospore.checkpoint.selection import Selection
-from endospore.checkpoint.team import TIMEOUT_S
-from endospore.compat.conventions import also, decrypting, format_named, value_errors, workers
+from endospore.compat.conventions import also_raised_as, cipher_options, format_named, value_errors, workers
 from endospore.compat.networks import load_param_into_net
 from endospore.compat.parameters import (
     is_module,
@@ -38,7 +38,7 @@ from endospore.errors import (
     UnsupportedValueError,
     UsageError,
 )
-from endospore.formats import registry
+from endospore.formats import catalog
 from endospore.formats.flatten import Flat, as_scalar
 from endospore.formats.mindspore.detect import is_rank_folder
 from endospore.formats.mindspore.dialect import DEDUPLICATED
@@ -47,7 +47,7 @@ from endospore.formats.options import Options
 from endospore.storage.local import LocalLocation
 from endospore.storage.locate import locate
 from endospore.storage.location import Location, PathLike
-from endospore.tensors.source import Contents
+from endospore.tensors.tensor_source import Contents
 from endospore.tensors.tree import canonical
 
 Choice: TypeAlias = Callable[[str], bool]
@@ -81,7 +81,7 @@ def save_checkpoint(
         raise UsageError(f"async_save must be a bool, 'thread' or 'process', not {async_save!r}")
     location = locate(ckpt_file_name)
     if location.kind() == "folder":
-        raise also(
+        raise also_raised_as(
             StorageError("this is a folder, and a file's name is needed", path=location), IsADirectoryError
         )
     if not location.name.endswith(f".{format}"):
@@ -93,7 +93,7 @@ def save_checkpoint(
         values[name] = value
     values = {name: _storable(name, value, integrated_save) for name, value in values.items()}
     options = replace(
-        decrypting(enc_key, enc_mode, verify=True), format=format_named(format), checksum=crc_check
+        cipher_options(enc_key, enc_mode, verify=True), format=format_named(format), checksum=crc_check
     )
     destination, types = Destination.at(location, options), packed_types(values)
     metadata = {} if remove_redundancy is None else {DEDUPLICATED: str(remove_redundancy)}
@@ -105,8 +105,8 @@ def save_checkpoint(
             with contextlib.suppress(OSError):  # some file systems have no modes
                 location.path.chmod(0o400)
 
-    save = Save(
-        values, replace(destination, sink=sink), live.current_team(local=True), Selection(), TIMEOUT_S
+    save = PreparedSave(
+        values, replace(destination, sink=sink), live.current_save_group(local=True), Selection(), TIMEOUT_S
     )
     if not async_save:
         save.run()
@@ -177,7 +177,7 @@ def load_checkpoint(
     if not location.name.endswith(f".{format}"):
         raise UsageError(f"{location} does not end in .{format}. Pass the format that it is in.")
     wanted = _filter(filter_prefix, specify_prefix, choice_func)
-    found, flag = _read(location, decrypting(dec_key, dec_mode, verify=crc_check), wanted)
+    found, flag = _read(location, cipher_options(dec_key, dec_mode, verify=crc_check), wanted)
     if net is not None and flag is not None and flag != remove_redundancy:
         warnings.warn(f"{location} says that remove_redundancy is {flag}, which counts", stacklevel=2)
         remove_redundancy = flag
@@ -245,12 +245,12 @@ def load_segmented_checkpoints(
     choice_func: Choice | None = None,
 ) -> dict[str, Any]:
     """Every `.ckpt` of a folder, as one dict. A name in several files must have one value."""
-    folder, options = locate(ckpt_file_dir), decrypting(dec_key, dec_mode, verify=False)
+    folder, options = locate(ckpt_file_dir), cipher_options(dec_key, dec_mode, verify=False)
     wanted = _filter(filter_prefix, specify_prefix, choice_func)
     found: dict[str, Any] = {}
     with value_errors():
         files = [
-            file for file in registry.checkpoint_files(registry.probe(folder)) if file.name.endswith(".ckpt")
+            file for file in catalog.checkpoint_files(catalog.probe(folder)) if file.name.endswith(".ckpt")
         ]
     for file in files:
         for name, value in _read(file, options, wanted)[0].items():
@@ -310,7 +310,7 @@ def _convert(
     processes: int,
 ) -> None:
     source = locate(path)
-    look = registry.probe(source)
+    look = catalog.probe(source)
     folder = source.parent if look.head else source
     target = folder if save_path is None else locate(save_path)
 
@@ -325,7 +325,7 @@ def _convert(
     pairs = [
         pair
         for pair in pairs
-        if any(wanted(f.name) for f in registry.checkpoint_files(registry.probe(pair[0])))
+        if any(wanted(f.name) for f in catalog.checkpoint_files(catalog.probe(pair[0])))
     ]
     if not pairs:
         raise CheckpointNotFoundError(f"there is no .{old} file here with such a name", path=source)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from endospore.storage.location import Reader
+from endospore.storage.location import FileReader
 
 #: A file may make us look at this many fields, which is enough for half a million tensors.
 MAX_FIELDS = 4_000_000
@@ -32,8 +32,8 @@ def _signed(value: int) -> int:
     return value - (1 << 64) if value >> 63 else value
 
 
-class Wire:
-    def __init__(self, reader: Reader, *, fields_per_message: int = MAX_FIELDS) -> None:
+class ProtoReader:
+    def __init__(self, reader: FileReader, *, fields_per_message: int = MAX_FIELDS) -> None:
         self.reader = reader
         self._fields_per_message = fields_per_message
         self._window = bytearray()
@@ -78,8 +78,8 @@ class Wire:
             yield number, value
         raise ValueError(f"a message has {self._fields_per_message} fields or more, which is past the limit")
 
-    def message(self, value: int | range) -> Message:
-        return Message(self, value)
+    def message(self, value: int | range) -> ProtoMessage:
+        return ProtoMessage(self, value)
 
     def data(self, value: int | range, limit: int) -> bytes:
         stretch = payload(value)
@@ -97,13 +97,13 @@ def payload(value: int | range) -> range:
     return value
 
 
-class Message:
+class ProtoMessage:
     """The fields of one message, by number. Of a field that should be single, the last counts."""
 
-    def __init__(self, wire: Wire, value: int | range) -> None:
-        self._wire = wire
+    def __init__(self, proto: ProtoReader, value: int | range) -> None:
+        self._proto = proto
         self._fields: dict[int, list[int | range]] = {}
-        for number, item in wire.fields(value):
+        for number, item in proto.fields(value):
             self._fields.setdefault(number, []).append(item)
 
     def __contains__(self, number: int) -> bool:
@@ -118,13 +118,13 @@ class Message:
         return payload(self._required(number))
 
     def text(self, number: int) -> str:
-        return self._wire.data(self._required(number), MAX_TEXT_BYTES).decode()
+        return self._proto.data(self._required(number), MAX_TEXT_BYTES).decode()
 
-    def message(self, number: int) -> Message:
-        return Message(self._wire, self._required(number))
+    def message(self, number: int) -> ProtoMessage:
+        return ProtoMessage(self._proto, self._required(number))
 
-    def messages(self, number: int) -> list[Message]:
-        return [Message(self._wire, value) for value in self._fields.get(number, ())]
+    def messages(self, number: int) -> list[ProtoMessage]:
+        return [ProtoMessage(self._proto, value) for value in self._fields.get(number, ())]
 
     def integer(self, number: int) -> int:
         """A number, which is zero if the field is absent."""
@@ -137,7 +137,7 @@ class Message:
             if isinstance(value, int):
                 found.append(value)
                 continue
-            data, at = self._wire.data(value, 1 << 20), 0
+            data, at = self._proto.data(value, 1 << 20), 0
             while at < len(data):
                 item, at = read_varint(data, at)
                 found.append(_signed(item))

@@ -152,7 +152,7 @@ def _divide(length: int, parts: int, what: str) -> int:
     return length // parts
 
 
-def deal(groups: Mapping[str, Iterable[Iterable[int]]], copies: int = 1) -> dict[int, set[str]]:
+def assign_to_ranks(groups: Mapping[str, Iterable[Iterable[int]]], copies: int = 1) -> dict[int, set[str]]:
     """Which names each rank saves when redundancy is removed: a group's names go round its ranks in turn."""
     names_of: defaultdict[tuple[int, ...], list[str]] = defaultdict(list)
     for name in sorted(groups):

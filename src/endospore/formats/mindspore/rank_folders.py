@@ -10,15 +10,15 @@ from typing import Any
 
 from endospore.errors import CorruptCheckpointError, MismatchError, UsageError
 from endospore.formats.mindspore.detect import RANK_FOLDER
-from endospore.formats.mindspore.files import open_file
+from endospore.formats.mindspore.single_file import open_file
 from endospore.formats.mindspore.strategy import Strategy, merge, read_strategy, strategies_in
 from endospore.formats.options import Options
 from endospore.formats.readers import closing_on_error
 from endospore.storage.location import Location
 from endospore.tensors.assembly import Part
 from endospore.tensors.region import Region, pack_grid
-from endospore.tensors.replicas import Holder, Replicas
-from endospore.tensors.source import Contents, TensorInfo, is_valid_shape, whole_tensor
+from endospore.tensors.replicated import ReplicaHolder, ReplicatedSource
+from endospore.tensors.tensor_source import Contents, TensorInfo, is_valid_shape, whole_tensor
 
 FORMAT = "mindspore-ranks"
 SUFFIXES = (".ckpt", ".safetensors")
@@ -111,7 +111,7 @@ def join_ranks(
             message = f"there is a rank {max(ranks)}, but {strategy.origin} has {strategy.world_size} ranks"
             raise MismatchError(message, path=origin)
     tensors: dict[str, TensorInfo] = {}
-    holders: defaultdict[str, list[Holder]] = defaultdict(list)
+    holders: defaultdict[str, list[ReplicaHolder]] = defaultdict(list)
     for rank, contents in ranks.items():
         for name, held in contents.source.tensors.items():
             whole, regions = _place(name, held, rank, strategy)
@@ -122,12 +122,14 @@ def join_ranks(
                 )
             for region, place in zip(regions, pack_grid(regions, len(whole.shape))[1], strict=True):
                 holders[name].append(
-                    Holder(region, Part(contents.source, name, 0, place.start), f"rank {rank}")
+                    ReplicaHolder(region, Part(contents.source, name, 0, place.start), f"rank {rank}")
                 )
     if strategy is not None and not partial:
         _require_slices(strategy, ranks, origin)
     compared = {name for name in tensors if verify and not is_rank_local(name)}
-    source = Replicas(tensors, holders, compared, owns=[c.source for c in ranks.values()], origin=origin)
+    source = ReplicatedSource(
+        tensors, holders, compared, owns=[c.source for c in ranks.values()], origin=origin
+    )
     checksummed = all(contents.checksummed for contents in ranks.values())
     return Contents(_tree(ranks, verify, origin), source, FORMAT, checksummed=checksummed)
 

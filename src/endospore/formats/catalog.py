@@ -1,6 +1,6 @@
 """The table of formats. Reading goes by content, and writing by name.
 
-To add a format, add a `Format` to `FORMATS`. Only its test of a `Probe` need be imported here.
+To add a format, add a `Format` to `FORMATS`. Only its test of a `PathProbe` need be imported here.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from endospore.formats.safetensors import is_safetensors
 from endospore.formats.untrusted import unknown_file
 from endospore.storage.cipher import is_encrypted
 from endospore.storage.location import REPLACING_NAME, Location
-from endospore.tensors.source import Contents
+from endospore.tensors.tensor_source import Contents
 
 #: Writes a whole state in some format, atomically and in bounded memory.
 Sink: TypeAlias = Callable[[Contents, Location, Options], None]
@@ -50,7 +50,7 @@ _MISLEADING = (".air", ".gguf", ".h5", ".npy", ".npz", ".onnx", ".pkl", ".safete
 
 
 @dataclass(frozen=True)
-class Probe:
+class PathProbe:
     """A first look at a path: the start of a file, or the names in a folder."""
 
     location: Location
@@ -61,7 +61,7 @@ class Probe:
 @dataclass(frozen=True, kw_only=True)
 class Format:
     name: str
-    recognises: Callable[[Probe], bool]
+    recognises: Callable[[PathProbe], bool]
     open: Callable[[Location, Options], Contents]
     #: None if it is read only, or is our folder, which `commit` writes itself.
     sink: Sink | None = None
@@ -109,23 +109,23 @@ def _deferred(path: str) -> Callable[..., Any]:
     return lambda *args: pkgutil.resolve_name(f"endospore.formats.{path}")(*args)
 
 
-def _is_huggingface(probe: Probe) -> bool:
-    from endospore.formats.huggingface import layout
+def _is_huggingface(probe: PathProbe) -> bool:
+    from endospore.formats.huggingface import file_names
 
     if probe.head:
-        return layout.INDEX.fullmatch(probe.location.name) is not None
-    return layout.entrance(probe.names) is not None or layout.has_components(probe.names)
+        return file_names.INDEX.fullmatch(probe.location.name) is not None
+    return file_names.entry_file(probe.names) is not None or file_names.has_components(probe.names)
 
 
 def _rank_files(folder: Location) -> set[str]:
-    from endospore.formats.mindspore.ranks import rank_files
+    from endospore.formats.mindspore.rank_folders import rank_files
 
     strategies = {name for name in folder.list() if name.startswith("strategy")}
     return strategies | {f"{file.parent.name}/{file.name}" for file in rank_files(folder).values()}
 
 
 def _open_huggingface(location: Location, options: Options) -> Contents:
-    from endospore.formats.huggingface.reader import open_huggingface
+    from endospore.formats.huggingface.hf_reader import open_huggingface
 
     def open_part(part: Location) -> Contents:
         if _is_huggingface(probe(part)):  # which could lead in a circle
@@ -148,7 +148,7 @@ _CKPT = Format(
     name="mindspore",
     recognises=lambda probe: detect.is_ckpt(probe.head) or bool(detect.cipher_of(probe.head)),
     open=_open_mindspore,
-    sink=_deferred("mindspore.export:write_ckpt"),
+    sink=_deferred("mindspore.sinks:write_ckpt"),
     suffixes=(".ckpt",),
     ciphers=detect.CIPHERS,
     honours=(*_SHARDING, "checksum"),
@@ -157,7 +157,7 @@ _DIALECT = Format(
     name="mindspore-safetensors",
     recognises=lambda probe: is_safetensors(probe.head) and detect.is_dialect(probe.head),
     open=_open_mindspore,
-    sink=_deferred("mindspore.export:write_dialect"),
+    sink=_deferred("mindspore.sinks:write_dialect"),
     honours=(*_SHARDING, "checksum"),
 )
 _SAFETENSORS = Format(
@@ -172,15 +172,15 @@ _SAFETENSORS = Format(
 HUGGINGFACE = Format(
     name="huggingface",
     recognises=_is_huggingface,
-    files=_deferred("huggingface.reader:weight_files"),
+    files=_deferred("huggingface.hf_reader:weight_files"),
     open=_open_huggingface,
-    sink=_deferred("huggingface.writer:write_huggingface"),
+    sink=_deferred("huggingface.hf_writer:write_huggingface"),
     honours=("shard_bytes", "companions", "deduplicate"),
 )
 _RANKS = Format(
     name="mindspore-ranks",
     recognises=lambda probe: any(map(detect.is_rank_folder, probe.names)),
-    open=_deferred("mindspore.ranks:open_set"),
+    open=_deferred("mindspore.rank_folders:open_set"),
     files=_rank_files,
     ciphers=detect.CIPHERS,
     takes_strategy=True,
@@ -214,16 +214,16 @@ FORMATS = [
     Format(
         name="dcp",
         recognises=lambda probe: ".metadata" in probe.names,
-        open=_deferred("torch.dcp:open_dcp"),
-        files=_deferred("torch.dcp:data_files"),
-        sink=_deferred("torch.dcp:write_dcp"),
+        open=_deferred("torch.dcp_folder:open_dcp"),
+        files=_deferred("torch.dcp_folder:data_files"),
+        sink=_deferred("torch.dcp_folder:write_dcp"),
     ),
     Format(
         name="mindspore-unified",
         recognises=lambda probe: detect.UNIFIED_INDEX in probe.names,
         open=_deferred("mindspore.unified:open_unified"),
         files=_deferred("mindspore.unified:own_files"),
-        sink=_deferred("mindspore.export:write_unified"),
+        sink=_deferred("mindspore.sinks:write_unified"),
         honours=("shard_bytes", "checksum"),
     ),
     HUGGINGFACE,
@@ -246,7 +246,7 @@ def open_contents(location: Location, options: Options) -> Contents:
     return found.open(location, options)
 
 
-def recognise(look: Probe, name: str | None = None) -> Format | None:
+def recognise(look: PathProbe, name: str | None = None) -> Format | None:
     candidates = FORMATS if name is None else [named(name)]
     return next((candidate for candidate in candidates if candidate.recognises(look)), None)
 
@@ -296,19 +296,19 @@ def named(name: str) -> Format:
     raise UsageError(f"unknown format {name!r}. The formats are {', '.join(f.name for f in FORMATS)}.")
 
 
-def probe(location: Location) -> Probe:
+def probe(location: Location) -> PathProbe:
     kind = location.kind()
     if kind is None:
         raise CheckpointNotFoundError("no such file or folder", path=location)
     if kind == "folder":
-        return Probe(location, names=location.list())
+        return PathProbe(location, names=location.list())
     with location.open() as reader:
         if reader.size == 0:
             raise unknown_file(b"", location)
-        return Probe(location, head=head_of(reader))
+        return PathProbe(location, head=head_of(reader))
 
 
-def checkpoint_files(look: Probe) -> list[Location]:
+def checkpoint_files(look: PathProbe) -> list[Location]:
     """The files in a folder that are named like checkpoints, other than strategy files."""
     suffixes = tuple(suffix for candidate in FORMATS for suffix in candidate.suffixes)
     found = []
@@ -321,12 +321,12 @@ def checkpoint_files(look: Probe) -> list[Location]:
     return found
 
 
-def is_unfinished(look: Probe) -> bool:
+def is_unfinished(look: PathProbe) -> bool:
     """Whether a folder has the data files of a save, but not the file that commits them."""
     return not recognise(look) and any(is_shard(name) or name.endswith(".distcp") for name in look.names)
 
 
-def _unrecognised(look: Probe, options: Options) -> Exception:
+def _unrecognised(look: PathProbe, options: Options) -> Exception:
     path = look.location
     if steps := step_names(look.names):
         message = (
@@ -346,7 +346,7 @@ def _unrecognised(look: Probe, options: Options) -> Exception:
         )
     if any(name.endswith(".distcp") for name in look.names):
         return CheckpointNotFoundError("the save never finished: there is no .metadata", path=path)
-    if variants := list(filter(_deferred("huggingface.layout:weights_name"), look.names)):
+    if variants := list(filter(_deferred("huggingface.file_names:weights_name"), look.names)):
         message = f"this folder holds several variants. Name one, such as {variants[0]!r}."
         return CheckpointNotFoundError(message, path=path)
     if files := checkpoint_files(look):

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from endospore.errors import UsageError
 from endospore.formats.flatten import Flat
-from endospore.formats.mindspore import ckpt_writer, dialect, ranks, unified
+from endospore.formats.mindspore import ckpt_writer, dialect, rank_folders, unified
 from endospore.formats.mindspore.split import Split, write_set
 from endospore.formats.mindspore.strategy import Strategy, read_strategy
 from endospore.formats.native.codec import encode_tree
 from endospore.formats.options import Options
 from endospore.storage.location import Location
-from endospore.tensors.source import Contents
+from endospore.tensors.tensor_source import Contents
 
 
 def write_ckpt(contents: Contents, location: Location, options: Options) -> None:
@@ -34,10 +34,10 @@ def write_ranks(
     contents: Contents, location: Location, options: Options, strategy: Strategy, suffix: str
 ) -> None:
     """A sharded set of files with that suffix, or under a file's name the share of one rank."""
-    flat = Flat(contents, records=suffix == ".ckpt").complete(ranks.FORMAT)
+    flat = Flat(contents, records=suffix == ".ckpt").complete(rank_folders.FORMAT)
     split = Split(flat, strategy, deduplicate=options.deduplicate)
     write = ckpt_writer.write_ckpt if suffix == ".ckpt" else dialect.write_dialect
-    if not location.name.endswith(ranks.SUFFIXES):
+    if not location.name.endswith(rank_folders.SUFFIXES):
         write_set(split, location, options, write, suffix)
     elif options.rank is None or options.prefix is not None:
         raise UsageError(

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from endospore.errors import CheckpointError, CheckpointNotFoundError, StorageError, UsageError
 from endospore.storage.lease import Lease, VersionedLocation
-from endospore.storage.location import LOCK_NAME, Buffer, Lock, Reader, Writer, byte_view
+from endospore.storage.location import LOCK_NAME, Buffer, FileReader, FileWriter, Lock, byte_view
 from endospore.tensors.lazy import cached_property
 
 try:
@@ -133,10 +133,10 @@ class ObjectLocation(VersionedLocation):
         paths = {*found["common_prefixes"], *(entry["path"] for entry in found["objects"])}
         return sorted(path.rpartition("/")[2] for path in paths - {self.key})
 
-    def open(self) -> Reader:
+    def open(self) -> FileReader:
         return _ObjectReader(self)
 
-    def create(self) -> Writer:
+    def create(self) -> FileWriter:
         return _ObjectWriter(self)
 
     def create_once(self, data: bytes) -> bool:
@@ -171,7 +171,7 @@ class ObjectLocation(VersionedLocation):
             obstore.put(store, self.key, data, mode=version or "create")
 
 
-class _ObjectReader(Reader):
+class _ObjectReader(FileReader):
     request_bytes = _PART_BYTES
 
     def __init__(self, location: ObjectLocation) -> None:
@@ -215,7 +215,7 @@ class _ObjectReader(Reader):
         """The connections belong to the bucket's client."""
 
 
-class _ObjectWriter(Writer):
+class _ObjectWriter(FileWriter):
     """One request for a small object; for a large one, parts that upload while the next are written."""
 
     def __init__(self, location: ObjectLocation) -> None:

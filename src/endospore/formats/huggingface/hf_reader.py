@@ -5,25 +5,25 @@ from __future__ import annotations
 from dataclasses import replace
 
 from endospore.errors import CheckpointNotFoundError, CorruptCheckpointError
-from endospore.formats.huggingface.layout import INDEX, SHARD, entrance, subfolders, weights_name
+from endospore.formats.huggingface.file_names import INDEX, SHARD, entry_file, subfolders, weights_name
 from endospore.formats.indexed import OpenFile, open_parts, read_index
 from endospore.formats.readers import closing_on_error
 from endospore.storage.location import Location
 from endospore.tensors import tree
 from endospore.tensors.assembly import Assembly, Part
-from endospore.tensors.source import Contents, TensorInfo, TensorRef
+from endospore.tensors.tensor_source import Contents, TensorInfo, TensorRef
 
 FORMAT = "huggingface"
 
 
-def entrances(location: Location) -> dict[str, Location]:
+def entry_files(location: Location) -> dict[str, Location]:
     """The index or the weights of each part of a model, by its subfolder. `location` may be an index."""
     if location.kind() == "file":
         return {"": location}
     found = {}
     for path, folder in subfolders(location).items():
         names = folder.list()
-        if (name := entrance(names)) is not None:
+        if (name := entry_file(names)) is not None:
             found[path] = folder / name
         elif choices := [name for name in names if weights_name(name)]:
             message = f"this folder holds several variants. Name one, such as {choices[0]!r}."
@@ -36,7 +36,7 @@ def entrances(location: Location) -> dict[str, Location]:
 def weight_files(folder: Location) -> set[str]:
     """The relative paths of the files that opening a folder reads."""
     found = set()
-    for path, file in entrances(folder).items():
+    for path, file in entry_files(folder).items():
         names = {file.name, *(read_index(file)[0].values() if INDEX.fullmatch(file.name) else ())}
         found |= {f"{path}/{name}".lstrip("/") for name in names}
     return found
@@ -50,7 +50,7 @@ def open_huggingface(location: Location, open_file: OpenFile) -> Contents:
             return open_parts(file.parent, read_index(file)[0], file.name, open_file, FORMAT)
         return replace(open_file(file), format=FORMAT)
 
-    files = entrances(location)
+    files = entry_files(location)
     if not files:
         raise CheckpointNotFoundError("this folder holds no weights", path=location)
     if list(files) == [""]:
