@@ -38,7 +38,7 @@ def measure(size, relayed):
     ends = queue.SimpleQueue()
 
     def note(event):
-        if isinstance(event, kinds.Step):
+        if isinstance(event, kinds.StepEvent):
             ends.put(time.thread_time())
 
     supervision, context = Supervision(max_restarts=0), multiprocessing.get_context("spawn")

@@ -7,12 +7,12 @@ from endospore.events import EventLog, kinds
 
 def test_status_streams_the_log_and_names_what_was_not_exact(tmp_path, capsys):
     log = EventLog(tmp_path)
-    log.append(kinds.Recovered(1, "live", 3))
-    log.append(kinds.Recovered(1, "snapshot", 5, exact=False, cause="the data differs\x1b[2J"))
-    log.append(kinds.Warned(1, "the resume is not exact: the stream moved"))
+    log.append(kinds.RecoveredEvent(1, "live", 3))
+    log.append(kinds.RecoveredEvent(1, "snapshot", 5, exact=False, cause="the data differs\x1b[2J"))
+    log.append(kinds.WarningEvent(1, "the resume is not exact: the stream moved"))
     for step in range(1, 30_001):
-        log.append(kinds.Step(1, step, 0.5, {"loss": 1 / step}))
-    log.append(kinds.End(1, 30_000))
+        log.append(kinds.StepEvent(1, step, 0.5, {"loss": 1 / step}))
+    log.append(kinds.EndEvent(1, 30_000))
     log.close()
     assert main(["status", str(tmp_path)]) == 0
     assert capsys.readouterr().out.splitlines() == [

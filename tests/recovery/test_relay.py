@@ -44,7 +44,7 @@ def test_a_step_costs_the_server_three_messages_a_node_and_few_bytes_a_rank(monk
         crowd.step()
         crowd.counts.clear()
         crowd.step()
-        steps = (e for e in iter(partial(events.get, timeout=60), None) if isinstance(e, kinds.Step))
+        steps = (e for e in iter(partial(events.get, timeout=60), None) if isinstance(e, kinds.StepEvent))
         assert [step.metrics for step in itertools.islice(steps, 2)] == [{"loss": (size - 1) / 2}] * 2
     relays = size // PER_NODE - 1
     assert crowd.counts["messages_in"] == 2 * relays + (2 + 4) * PER_NODE
@@ -142,7 +142,7 @@ def test_a_relay_keeps_a_dead_worker_apart_from_its_replacement_and_closes_with_
         for channel in (survivor, replacement):
             channel.send(m.Halt(1, fresh=True))
         assert answer(survivor) == answer(replacement) == m.Plan(2, "setup")
-        assert [type(event) for event in events] == [kinds.Fault]
+        assert [type(event) for event in events] == [kinds.FaultEvent]
         server.close()
         with pytest.raises(ConnectionError):
             answer(survivor)

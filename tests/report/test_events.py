@@ -24,7 +24,7 @@ def test_a_log_of_format_1_is_read_and_written_back_unchanged(tmp_path):
 def test_unknown_fields_and_kinds_are_ignored(tmp_path):
     lines = [{"event": "restored", "step": 3, "new": 1}, {"event": "new"}, {"event": "saved", "step": "x"}]
     (tmp_path / "events.jsonl").write_text("".join(json.dumps({"time": 1, **line}) + "\n" for line in lines))
-    assert list(EventReader(tmp_path).events()) == [kinds.Restored(time=1, step=3)]
+    assert list(EventReader(tmp_path).events()) == [kinds.RestoredEvent(time=1, step=3)]
 
 
 def test_a_recovery_that_is_not_exact_says_why_even_with_no_launcher(caplog):

@@ -54,9 +54,9 @@ def demo(
                     f"SIGKILL to rank 1 (pid {event.pid}) in the middle of step {event.step}",
                     style="red",
                 )
-            elif isinstance(event, kinds.Recovered):
+            elif isinstance(event, kinds.RecoveredEvent):
                 console.print("A spare has taken its rank. Rank 0 never stopped.", style="green")
-            elif isinstance(event, kinds.Step):
+            elif isinstance(event, kinds.StepEvent):
                 loss = f"loss {event.metrics['loss']:.2f}"
                 progress.update(bars[run], completed=event.step, loss=loss)
                 if not console.is_terminal and event.step % max(1, steps // 5) == 0:

@@ -9,7 +9,7 @@ import msgspec
 from endospore.cli.arguments import Json
 from endospore.cli.terminal import counted, say, say_json
 from endospore.errors import EndosporeError, UsageError
-from endospore.report import Ledger, read_history, render, summarize
+from endospore.report import TimeAccount, read_run_log, render, summarize
 
 
 def report(run: Path, /, *, out: Path | None = None, json: Json = False) -> None:
@@ -24,12 +24,14 @@ def report(run: Path, /, *, out: Path | None = None, json: Json = False) -> None
     """
     if out and out.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"--out takes a name that ends in .html, not {str(out)!r}.")
-    ledger = Ledger(read_history(run))
-    figures, folder = summarize(ledger), run if run.is_dir() else run.parent
+    account = TimeAccount(read_run_log(run))
+    figures, folder = summarize(account), run if run.is_dir() else run.parent
     if out or not json:
         out = out or folder / "report.html"
         try:
-            out.write_text(render(folder.resolve().name, ledger, figures), encoding="utf-8", errors="replace")
+            out.write_text(
+                render(folder.resolve().name, account, figures), encoding="utf-8", errors="replace"
+            )
         except OSError as error:
             raise EndosporeError(
                 f"cannot write {out}: {error.strerror}. Choose a place with --out."

@@ -59,7 +59,7 @@ def run_trial(text: str, steps: int, listener: Listener) -> Verdict:
         )
         sample = (killed / "sample.txt").read_text(encoding="utf-8")
     kill_time = next(event.time for event in events if isinstance(event, Kill))
-    commits = [event for event in events if isinstance(event, kinds.Step)]
+    commits = [event for event in events if isinstance(event, kinds.StepEvent)]
     return Verdict(
         steps=steps,
         killed_at_step=kill_step,

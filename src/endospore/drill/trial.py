@@ -34,7 +34,7 @@ class Trial:
     """
 
     trace: Trace
-    steps: list[kinds.Step]
+    steps: list[kinds.StepEvent]
     problem: str
     validations: list[int]
     causes: list[str]
@@ -58,7 +58,7 @@ def run_trial(
     events = [event for run in runs for event in EventReader(run).events()]
     return Trial(
         _read_trace(site),
-        [event for event in events if isinstance(event, kinds.Step)],
+        [event for event in events if isinstance(event, kinds.StepEvent)],
         problem and f"{problem} Its output ended with:\n{_tail(site)}",
         sorted(int(path.name) for path in site.validations.iterdir()),
         list(dict.fromkeys(filter(None, map(_cause, events)))),
@@ -66,7 +66,7 @@ def run_trial(
 
 
 def _cause(event: object) -> str:
-    if isinstance(event, kinds.Recovered):
+    if isinstance(event, kinds.RecoveredEvent):
         return event.cause
     return str(getattr(event, "message", "")).partition("is not exact: ")[2]
 

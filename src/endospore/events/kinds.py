@@ -5,6 +5,7 @@ A field has a default if a reader can do without it. Fields that a reader does n
 
 from __future__ import annotations
 
+import re
 import time
 from typing import Annotated, Any, get_args
 
@@ -16,35 +17,40 @@ Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 53)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e11)]
 
 
-class _Event(msgspec.Struct, tag_field="event", tag=str.lower, gc=False):
+def _tag(class_name: str) -> str:
+    """The name in the log, which must never change: `NodeLostEvent` is `node-lost`."""
+    return "-".join(re.findall("[A-Z][a-z]+", class_name.removesuffix("Event"))).lower()
+
+
+class _TimedEvent(msgspec.Struct, tag_field="event", tag=_tag, gc=False):
     time: Seconds
 
 
-class Start(_Event):
+class StartEvent(_TimedEvent):
     world_size: Count = 1
     format: int = FORMAT_VERSION
 
 
-class Step(_Event):
+class StepEvent(_TimedEvent):
     step: Count
     duration_s: Seconds
     metrics: dict[str, Any] = {}
 
 
-class Restored(_Event):
+class RestoredEvent(_TimedEvent):
     step: Count
 
 
-class Saved(_Event):
+class SavedEvent(_TimedEvent):
     step: Count
     stall_s: Seconds = 0.0
 
 
-class LastBreath(_Event, tag="last-breath"):
+class LastBreathEvent(_TimedEvent):
     step: Count
 
 
-class Fault(_Event):
+class FaultEvent(_TimedEvent):
     kind: str
     ranks: list[Count]
     step: Count
@@ -52,7 +58,7 @@ class Fault(_Event):
     response: str = "recover"
 
 
-class Recovered(_Event):
+class RecoveredEvent(_TimedEvent):
     """`cause` says why a recovery is not `exact`. The last three are parts of `duration_s`, if measured."""
 
     source: str
@@ -66,89 +72,89 @@ class Recovered(_Event):
     transfer_s: Seconds | None = None
 
 
-class Straggler(_Event):
+class StragglerEvent(_TimedEvent):
     rank: Count
     step: Count
     factor: float
 
 
-class Pause(_Event):
+class PauseEvent(_TimedEvent):
     step: Count = 0
 
 
-class Resume(_Event):
+class ResumeEvent(_TimedEvent):
     step: Count = 0
 
 
-class Save(_Event):
+class SaveEvent(_TimedEvent):
     step: Count = 0
 
 
-class Stop(_Event):
+class StopEvent(_TimedEvent):
     step: Count = 0
 
 
-class Restart(_Event):
+class RestartEvent(_TimedEvent):
     step: Count = 0
     detail: str = ""
 
 
-class NodeJoined(_Event, tag="node-joined"):
+class NodeJoinedEvent(_TimedEvent):
     host: str
     nodes: Count
 
 
-class NodeLost(_Event, tag="node-lost"):
+class NodeLostEvent(_TimedEvent):
     host: str
     ranks: list[Count]
     detail: str = ""
 
 
-class NewHead(_Event, tag="new-head"):
+class NewHeadEvent(_TimedEvent):
     host: str
     port: Count
 
 
-class Resized(_Event):
+class ResizedEvent(_TimedEvent):
     world_size: Count
     nodes: Count = 1
 
 
-class Warned(_Event, tag="warning"):
+class WarningEvent(_TimedEvent):
     message: str
 
 
-class End(_Event):
+class EndEvent(_TimedEvent):
     step: Count = 0
     stopped: bool = False
 
 
-class Abort(_Event):
+class AbortEvent(_TimedEvent):
     step: Count = 0
     reason: str = ""
 
 
 Event = (
-    Start
-    | Step
-    | Restored
-    | Saved
-    | LastBreath
-    | Fault
-    | Recovered
-    | Straggler
-    | Pause
-    | Resume
-    | Save
-    | Stop
-    | Restart
-    | NodeJoined
-    | NodeLost
-    | NewHead
-    | Resized
-    | Warned
-    | End
-    | Abort
+    StartEvent
+    | StepEvent
+    | RestoredEvent
+    | SavedEvent
+    | LastBreathEvent
+    | FaultEvent
+    | RecoveredEvent
+    | StragglerEvent
+    | PauseEvent
+    | ResumeEvent
+    | SaveEvent
+    | StopEvent
+    | RestartEvent
+    | NodeJoinedEvent
+    | NodeLostEvent
+    | NewHeadEvent
+    | ResizedEvent
+    | WarningEvent
+    | EndEvent
+    | AbortEvent
 )
 
 BY_NAME: dict[str, type[Event]] = {kind.__struct_config__.tag: kind for kind in get_args(Event)}

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
+import queue
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,12 +19,15 @@ FILE_NAME = "events.jsonl"
 TRAINER_FOLDER = "_endospore"
 """The run's folder inside the output folder of a stock trainer."""
 _MAX_LINE_BYTES = 16 << 20
+_FLUSH_TIMEOUT_S = 60.0
+
+_log = logging.getLogger("endospore")
 
 
 def run_folder(named: Path) -> Path:
-    """The run that a user means by a folder, which may be a stock trainer's output folder.
+    """The folder with the event log, given that folder or a stock trainer's output folder.
 
-    Of several versions under a Lightning trainer's root, that is the one last written to.
+    Under a Lightning trainer's root, it is the version last written to. With no log, `named` is returned.
     """
     if (named / FILE_NAME).exists():
         return named
@@ -42,7 +48,7 @@ class EventLog:
                 self._file.write(b"\n")
 
     def append(self, event: Event | dict[str, Any]) -> None:
-        """A dict is for a log with kinds of its own, and needs `time` and `event`."""
+        """Write one line. An event of a kind that `kinds` lacks is a dict with `time` and `event`."""
         self._file.write(msgspec.json.encode(event) + b"\n")
 
     def close(self) -> None:
@@ -57,7 +63,7 @@ class EventReader:
         self._offset = 0
 
     def events(self) -> Iterator[Event]:
-        """As `read`, with types and one at a time. Unknown kinds and invalid fields are passed over."""
+        """Yield the events written since the last call, passing over unknown kinds and invalid lines."""
         decode = msgspec.json.Decoder(Event).decode
         for line in self._lines():
             try:
@@ -87,3 +93,67 @@ def _parse(line: bytes) -> dict[str, Any] | None:
     return (
         event if isinstance(event.get("event"), str) and isinstance(event.get("time"), int | float) else None
     )
+
+
+class EventWriter:
+    """Appends to a run's log from a thread, so that slow storage delays no caller.
+
+    Calls take effect in their order. Only `flush` and `close` wait, and any thread may call them.
+    """
+
+    def __init__(self) -> None:
+        self._queue: queue.SimpleQueue[Event | Path | threading.Event | None] = queue.SimpleQueue()
+        self._closed = False
+        self._thread = threading.Thread(target=self._write, name="endospore-event-log", daemon=True)
+        self._thread.start()
+
+    def use_folder(self, folder: Path | None) -> None:
+        """Append later events to this folder's log, or with None drop them."""
+        self._queue.put(folder)
+
+    def append(self, event: Event) -> None:
+        self._queue.put(event)
+
+    def flush(self) -> None:
+        self._queue.put(written := threading.Event())
+        if not (self._closed or written.wait(_FLUSH_TIMEOUT_S)):
+            _warn_of_delay()
+
+    def close(self) -> None:
+        self._queue.put(_END)
+        self._thread.join(_FLUSH_TIMEOUT_S)
+        self._closed = True
+        if self._thread.is_alive():
+            _warn_of_delay()
+
+    def _write(self) -> None:
+        log = None
+        while True:
+            item = self._queue.get()
+            if item is None or item is _END or isinstance(item, Path):
+                with contextlib.suppress(OSError):
+                    if log:
+                        log.close()
+                log = _open(item) if isinstance(item, Path) else None
+                if item is _END:
+                    return
+            elif isinstance(item, threading.Event):
+                item.set()
+            elif log:
+                with contextlib.suppress(OSError):  # A full disk is for the next save to report.
+                    log.append(item)
+
+
+_END = threading.Event()
+
+
+def _open(folder: Path) -> EventLog | None:
+    try:
+        return EventLog(folder)
+    except OSError as error:
+        _log.warning("endospore: the run in %s has no event log: %s", folder, error)
+        return None
+
+
+def _warn_of_delay() -> None:
+    _log.warning("endospore: the event log is incomplete: its storage took over %g s", _FLUSH_TIMEOUT_S)

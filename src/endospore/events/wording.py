@@ -16,39 +16,39 @@ _FAULT_WORDS = {
 def describe(event: kinds.Event, *, in_job: bool = True) -> str | None:
     """What an operator should be told of an event, if anything. Only a job has steps."""
     match event:
-        case kinds.Fault(ranks=ranks):
+        case kinds.FaultEvent(ranks=ranks):
             who = f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
             what = _FAULT_WORDS.get(event.kind, f"had a {event.kind} error")
             then = "" if event.response == "recover" else f"; response: {event.response}"
             when = f" at step {event.step}" if in_job else ""
             return f"{who} {what}{when} ({event.detail}){then}"
-        case kinds.Recovered():
+        case kinds.RecoveredEvent():
             source = {"live": "live state", "setup": "the start"}.get(event.source, f"a {event.source}")
             return (
                 f"recovered in {event.duration_s:.2f} s from {source}; step {event.step + 1} is next, "
                 f"steps lost: {event.steps_lost}" + ("" if event.exact else f"; {not_exact(event.cause)}")
             )
-        case kinds.Restored():
+        case kinds.RestoredEvent():
             return f"resumed from the checkpoint of step {event.step}"
-        case kinds.LastBreath():
+        case kinds.LastBreathEvent():
             return f"wrote a last-breath checkpoint of step {event.step}"
-        case kinds.NodeJoined():
+        case kinds.NodeJoinedEvent():
             return f"a node has joined from {event.host}, which makes {event.nodes}"
-        case kinds.NodeLost():
+        case kinds.NodeLostEvent():
             return f"the node at {event.host} is lost ({event.detail})"
-        case kinds.NewHead():
+        case kinds.NewHeadEvent():
             return f"the launcher at {event.host} has taken over. New nodes join at its port {event.port}"
-        case kinds.Resized(nodes=nodes):
+        case kinds.ResizedEvent(nodes=nodes):
             return f"going on with {event.world_size} ranks on {nodes} node{'s' * (nodes > 1)}"
-        case kinds.Restart():
+        case kinds.RestartEvent():
             return "restarting every worker" + (f" ({event.detail})" if event.detail else "")
-        case kinds.Straggler(rank=rank, factor=factor):
+        case kinds.StragglerEvent(rank=rank, factor=factor):
             return f"rank {rank} is a straggler: it works {factor:.1f} times as long as the others"
-        case kinds.Stop():
+        case kinds.StopEvent():
             return "stopping after the step in flight"
-        case kinds.End(stopped=True):
+        case kinds.EndEvent(stopped=True):
             return f"stopped after step {event.step}"
-        case kinds.Warned():
+        case kinds.WarningEvent():
             return event.message
     return None
 
@@ -56,9 +56,9 @@ def describe(event: kinds.Event, *, in_job: bool = True) -> str | None:
 def inexactness(event: kinds.Event) -> str | None:
     """What an event says of the run no longer matching an undisturbed one, if anything."""
     match event:
-        case kinds.Recovered(exact=False):
+        case kinds.RecoveredEvent(exact=False):
             return f"the recovery to step {event.step} was {not_exact(event.cause)}"
-        case kinds.Warned() if " is not exact" in event.message:
+        case kinds.WarningEvent() if " is not exact" in event.message:
             return event.message
     return None
 

@@ -358,7 +358,7 @@ class Head:
 
     def _hear_event(self, event: Event) -> None:
         """Most steps call for nothing, and waking up for them would take a core from the workers."""
-        if not isinstance(event, kinds.Step) or self._spares_are_due:
+        if not isinstance(event, kinds.StepEvent) or self._spares_are_due:
             self._loop.soon(self._notice, event)
 
     def _notice(self, event: Event) -> None:
@@ -369,23 +369,23 @@ class Head:
             known := replace(info, restarts=coordinator.restarts, paused=coordinator.schedule.paused)
         ) != info:
             self._tell_all(known)
-        if isinstance(event, kinds.Start | kinds.End):
-            self._in_job = isinstance(event, kinds.Start)
+        if isinstance(event, kinds.StartEvent | kinds.EndEvent):
+            self._in_job = isinstance(event, kinds.StartEvent)
         if text := describe(event, in_job=self._in_job):
             self._tell_all(m.Remark(text))
-        if isinstance(event, kinds.Start) and self._config.rendezvous.has_peers:
+        if isinstance(event, kinds.StartEvent) and self._config.rendezvous.has_peers:
             if not self._lead.lock and (folder := self._folder):
                 self._take_lock(folder)
-        elif isinstance(event, kinds.End):
+        elif isinstance(event, kinds.EndEvent):
             self._tell_placed(m.JobClosed())
-        elif isinstance(event, kinds.Step) and self._spares_are_due and not self._wanted:
+        elif isinstance(event, kinds.StepEvent) and self._spares_are_due and not self._wanted:
             self._spares_are_due = False
             self._tell_placed(m.Training(self._folder, self._coordinator.workers.allows_standby))
-        elif isinstance(event, kinds.Stop):
+        elif isinstance(event, kinds.StopEvent):
             self._tell_all(m.Stopping())
             reason = f"the workers did not stop within {self._config.grace_s:g} s (see --grace-period)"
             self._loop.after(self._config.grace_s, partial(self._fail, reason, stopping=True))
-        elif isinstance(event, kinds.Recovered):
+        elif isinstance(event, kinds.RecoveredEvent):
             self._store.forget_generations(before=self._coordinator.generation)
 
     # Endings.

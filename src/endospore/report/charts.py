@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from endospore.events import kinds
-from endospore.report.ledger import Ledger, Use
+from endospore.report.accounting import TimeAccount, TimeUse
 from endospore.report.markup import Markup, duration, element, ranks
 
 WIDTH = 1000
@@ -52,7 +52,7 @@ def curve(
     name: str,
     steps: Floats,
     values: Floats,
-    stands: NDArray[np.bool_],
+    kept: NDArray[np.bool_],
     faults: Sequence[int] = (),
     *,
     width: int = WIDTH,
@@ -74,13 +74,13 @@ def curve(
     reach = _TOP if len(struck) <= _MOST_TALL_LINES else height - _BOTTOM - 5
     for at in struck:
         parts.append(element("line", x1=at, x2=at, y1=reach, y2=height - _BOTTOM, class_="struck"))
-    if stands.any():
-        columns, low, mean, high = _by_column(x(steps[stands]), y(values[stands]))
+    if kept.any():
+        columns, low, mean, high = _by_column(x(steps[kept]), y(values[kept]))
         band = _points(np.append(columns, columns[::-1]), np.append(low, high[::-1]))
         parts.append(element("polygon", points=band, class_="band"))
         parts.append(element("path", d=f"M{_points(columns, mean)}h0", class_="line"))
-    if not stands.all():
-        columns, _, mean, _ = _by_column(x(steps[~stands]), y(values[~stands]))
+    if not kept.all():
+        columns, _, mean, _ = _by_column(x(steps[~kept]), y(values[~kept]))
         dots = "".join(f"M{a:.1f},{b:.1f}h0" for a, b in zip(columns, mean, strict=True))
         parts.append(element("path", d=dots, class_="undone"))
     return _picture(f"{name} by step", width, height, parts)
@@ -99,17 +99,17 @@ def _points(xs: Floats, ys: Floats) -> str:
     return " ".join(f"{x:.0f},{y:.1f}" for x, y in zip(xs, ys, strict=True))
 
 
-def timeline(ledger: Ledger) -> Markup:
+def timeline(account: TimeAccount) -> Markup:
     """A lane for each rank, or for each block of a large job's ranks, under a row for the saves."""
-    size = max(1, ledger.world_size)
+    size = max(1, account.world_size)
     block = -(-size // _MOST_LANES)
     lanes = -(-size // block)
     pitch, top = (26 if lanes <= 8 else 15), _TOP + 20
     bottom = top + lanes * pitch
-    x = _Scale(0.0, ledger.now_s, _LEFT + 16 * (block > 1), WIDTH - _RIGHT)
+    x = _Scale(0.0, account.now_s, _LEFT + 16 * (block > 1), WIDTH - _RIGHT)
     parts = [element("text", "saves", x=x.near - 8, y=top - 8, text_anchor="end")]
     # Ranks take each step together, so the lanes share a ground and differ in their marks.
-    for use, left, right in _stretches(ledger, x):
+    for use, left, right in _stretches(account, x):
         area = {"x": left, "y": top, "width": right - left, "height": bottom - top}
         parts.append(element("rect", class_=use.name.lower(), **area))
     for lane in range(lanes):
@@ -123,7 +123,7 @@ def timeline(ledger: Ledger) -> Markup:
         parts.append(element("text", label, x=float(x(tick)), y=bottom + 18, text_anchor="middle"))
 
     crowds: defaultdict[tuple[str, int, int], list[tuple[float, str]]] = defaultdict(list)
-    for at_s, event in ledger.marks:
+    for at_s, event in account.marks:
         kind, struck, words = _describe(event)
         at = float(x(at_s))
         for lane in {min(lanes - 1, rank // block) for rank in struck} or {0}:
@@ -142,34 +142,34 @@ def timeline(ledger: Ledger) -> Markup:
     return _picture("What each rank did, by running time", WIDTH, bottom + _BOTTOM, parts)
 
 
-def _stretches(ledger: Ledger, x: _Scale) -> Iterator[tuple[Use, float, float]]:
+def _stretches(account: TimeAccount, x: _Scale) -> Iterator[tuple[TimeUse, float, float]]:
     """Runs of pixels that went mostly to one use."""
-    if not ledger.uses:
+    if not account.uses:
         return
-    ends_s, uses = np.append(0.0, ledger.ends_s), np.frombuffer(ledger.uses, np.uint8)
+    ends_s, uses = np.append(0.0, account.ends_s), np.frombuffer(account.uses, np.uint8)
     edges_s, lengths_s = np.linspace(0.0, x.high, int(x.far - x.near) + 1), np.diff(ends_s)
     spent_s = [
-        np.interp(edges_s, ends_s, np.append(0.0, np.cumsum(lengths_s * (uses == use)))) for use in Use
+        np.interp(edges_s, ends_s, np.append(0.0, np.cumsum(lengths_s * (uses == use)))) for use in TimeUse
     ]
     left = x.near
     for use, pixels in itertools.groupby(np.diff(spent_s).argmax(axis=0)):
         right = left + len(list(pixels))
-        yield Use(use), left, right
+        yield TimeUse(use), left, right
         left = right
 
 
 def _describe(event: kinds.Event) -> tuple[str, list[int], str]:
     """The kind of an event's mark, the ranks that get one, and its tooltip."""
     match event:
-        case kinds.Fault():
+        case kinds.FaultEvent():
             return "fault", event.ranks, f"{event.kind:.40} of {ranks(event.ranks)} at step {event.step:,}"
-        case kinds.Straggler():
+        case kinds.StragglerEvent():
             return "straggler", [event.rank], f"rank {event.rank} works {event.factor:.3g} times as long"
-        case kinds.Saved():
+        case kinds.SavedEvent():
             return "save", [], f"step {event.step:,} saved, with a stall of {duration(event.stall_s)}"
-        case kinds.LastBreath():
+        case kinds.LastBreathEvent():
             return "save", [], f"a last-breath checkpoint of step {event.step:,}"
-        case kinds.Resized():
+        case kinds.ResizedEvent():
             return "start", [], f"the job went on with {event.world_size:,} ranks"
     return "start", [], "the job was started again"
 

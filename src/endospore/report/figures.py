@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from endospore.events import kinds
-from endospore.report.ledger import USEFUL, Ledger, State, Use
+from endospore.report.accounting import USEFUL, State, TimeAccount, TimeUse
 
 
 class IncidentFigures(msgspec.Struct, frozen=True, kw_only=True):
@@ -51,29 +51,29 @@ class Figures(msgspec.Struct, frozen=True, kw_only=True):
     unreadable_lines: int
 
 
-def summarize(ledger: Ledger) -> Figures:
-    history, stands = ledger.history, np.frombuffer(ledger.stands, bool)
-    lengths_s = np.diff(ledger.ends_s, prepend=0.0)
-    seconds = np.bincount(np.frombuffer(ledger.uses, np.uint8), lengths_s, minlength=len(Use))
-    standing = {
-        name: np.asarray(series.values)[stands[series.places]] for name, series in history.metrics.items()
+def summarize(account: TimeAccount) -> Figures:
+    log, kept = account.log, np.frombuffer(account.kept, bool)
+    lengths_s = np.diff(account.ends_s, prepend=0.0)
+    seconds = np.bincount(np.frombuffer(account.uses, np.uint8), lengths_s, minlength=len(TimeUse))
+    kept_values = {
+        name: np.asarray(series.values)[kept[series.indices]] for name, series in log.metrics.items()
     }
     return Figures(
-        state=ledger.state,
-        reason=ledger.reason,
-        world_size=ledger.world_size,
-        step=ledger.step,
-        saved_step=ledger.saved_step,
-        began=ledger.began,
-        starts=ledger.starts,
-        running_s=ledger.now_s,
-        down_s=ledger.down_s,
-        goodput=min(1.0, float(seconds[list(USEFUL)].sum()) / ledger.now_s) if ledger.now_s else 0.0,
-        seconds={use.name.lower(): float(seconds[use]) for use in Use},
-        median_step_s=float(np.median(history.durations_s)) if history.durations_s else None,
-        steps_redone=int((~stands).sum()),
-        saves=sum(isinstance(event, kinds.Saved | kinds.LastBreath) for _, event in ledger.marks),
-        faults=dict(Counter(event.kind for _, event in ledger.marks if isinstance(event, kinds.Fault))),
+        state=account.state,
+        reason=account.reason,
+        world_size=account.world_size,
+        step=account.step,
+        saved_step=account.saved_step,
+        began=account.began,
+        starts=account.starts,
+        running_s=account.now_s,
+        down_s=account.down_s,
+        goodput=min(1.0, float(seconds[list(USEFUL)].sum()) / account.now_s) if account.now_s else 0.0,
+        seconds={use.name.lower(): float(seconds[use]) for use in TimeUse},
+        median_step_s=float(np.median(log.durations_s)) if log.durations_s else None,
+        steps_redone=int((~kept).sum()),
+        saves=sum(isinstance(event, kinds.SavedEvent | kinds.LastBreathEvent) for _, event in account.marks),
+        faults=dict(Counter(event.kind for _, event in account.marks if isinstance(event, kinds.FaultEvent))),
         incidents=[
             IncidentFigures(
                 at_s=incident.at_s,
@@ -88,8 +88,8 @@ def summarize(ledger: Ledger) -> Figures:
                 cause=incident.cause,
                 lost_s=incident.lost_s,
             )
-            for incident in ledger.incidents
+            for incident in account.incidents
         ],
-        last_metrics={name: float(values[-1]) for name, values in standing.items() if len(values)},
-        unreadable_lines=history.unreadable,
+        last_metrics={name: float(values[-1]) for name, values in kept_values.items() if len(values)},
+        unreadable_lines=log.unreadable,
     )

@@ -10,8 +10,8 @@ import numpy as np
 
 from endospore.events.wording import not_exact
 from endospore.report import charts
+from endospore.report.accounting import USEFUL, TimeAccount, TimeUse
 from endospore.report.figures import Figures, IncidentFigures
-from endospore.report.ledger import USEFUL, Ledger, Use
 from endospore.report.markup import Markup, duration, element, ranks
 
 _MOST_INCIDENTS = 200
@@ -20,15 +20,15 @@ _HEAD = (
     """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
 )
 _USES = {
-    Use.STEPS: "Steps",
-    Use.BETWEEN_STEPS: "Work between steps",
-    Use.START_UP: "Start-up",
-    Use.SAVES: "Waiting for saves",
-    Use.PAUSED: "Paused",
-    Use.DISCARDED: "Discarded steps",
-    Use.HANGS: "Waiting on a hang",
-    Use.RECOVERY: "Recovery",
-    Use.REDONE: "Steps rolled back",
+    TimeUse.STEPS: "Steps",
+    TimeUse.BETWEEN_STEPS: "Work between steps",
+    TimeUse.START_UP: "Start-up",
+    TimeUse.SAVES: "Waiting for saves",
+    TimeUse.PAUSED: "Paused",
+    TimeUse.DISCARDED: "Discarded steps",
+    TimeUse.HANGS: "Waiting on a hang",
+    TimeUse.RECOVERY: "Recovery",
+    TimeUse.REDONE: "Steps rolled back",
 }
 _STATES = {
     "finished": "Finished at",
@@ -39,19 +39,19 @@ _STATES = {
 _SOURCES = {None: "did not recover", "live": "live state", "setup": "the start"}
 
 
-def render(name: str, ledger: Ledger, figures: Figures) -> str:
+def render(name: str, account: TimeAccount, figures: Figures) -> str:
     style = Markup(files(__package__).joinpath("style.css").read_text(encoding="utf-8"))
     head = element(
         "head", Markup(_HEAD), element("title", f"{name}: endospore report"), element("style", style)
     )
-    main, others = _curves(ledger, figures)
+    main, others = _curves(account, figures)
     body = element(
         "body",
         element("h1", name),
         element("p", _headline(figures), class_="quiet"),
         element("div", _tiles(figures), class_="tiles"),
         main,
-        _section("Timeline", charts.timeline(ledger), _legend(figures)),
+        _section("Timeline", charts.timeline(account), _legend(figures)),
         _section("Where the lost time went", _losses(figures)),
         element("div", others, class_="pairs"),
         _section("Faults", *_incidents(figures.incidents)) if figures.incidents else (),
@@ -103,28 +103,28 @@ def _tiles(figures: Figures) -> Iterator[Markup]:
         )
 
 
-def _curves(ledger: Ledger, figures: Figures) -> tuple[list[Markup], list[Markup]]:
+def _curves(account: TimeAccount, figures: Figures) -> tuple[list[Markup], list[Markup]]:
     """The loss at full width, and the other metrics and the step time at half."""
-    history, stands = ledger.history, np.frombuffer(ledger.stands, bool)
-    steps, faults = np.asarray(history.numbers, float), [incident.step for incident in figures.incidents]
+    log, kept = account.log, np.frombuffer(account.kept, bool)
+    steps, faults = np.asarray(log.numbers, float), [incident.step for incident in figures.incidents]
     main, others = [], []
-    for name, series in history.metrics.items():
+    for name, series in log.metrics.items():
         if series.values:
-            data = steps[series.places], np.asarray(series.values), stands[series.places], faults
+            data = steps[series.indices], np.asarray(series.values), kept[series.indices], faults
             if name == "loss":
                 main.append(_section("Loss", charts.curve(name, *data, height=200)))
             else:
                 others.append(_section(name[:80], charts.curve(name[:80], *data, width=480, height=160)))
-    if history.numbers:
-        data = steps, np.asarray(history.durations_s), stands, faults
+    if log.numbers:
+        data = steps, np.asarray(log.durations_s), kept, faults
         others.append(_section("Step time in seconds", charts.curve("Time", *data, width=480, height=160)))
     hint = element("p", "No step reported one. Call step.report(loss=loss) to see it here.", class_="quiet")
     return main or [_section("Loss", hint)], others
 
 
-def _seconds(figures: Figures) -> dict[Use, float]:
+def _seconds(figures: Figures) -> dict[TimeUse, float]:
     """The uses that are worth a mention."""
-    return {use: seconds for use in Use if (seconds := figures.seconds[use.name.lower()]) >= 0.001}
+    return {use: seconds for use in TimeUse if (seconds := figures.seconds[use.name.lower()]) >= 0.001}
 
 
 def _legend(figures: Figures) -> Markup:

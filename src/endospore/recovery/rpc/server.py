@@ -19,8 +19,8 @@ from typing import Any
 import msgspec
 
 from endospore.events import Event, kinds
+from endospore.events.log import EventWriter
 from endospore.events.wording import describe, printable
-from endospore.events.writer import EventWriter
 from endospore.recovery.protocol import messages as m
 from endospore.recovery.protocol import node_messages as n
 from endospore.recovery.protocol.actions import Action, EndRun, Log, ProcessAction, RestartAll, Send
@@ -43,7 +43,7 @@ _log = logging.getLogger("endospore")
 
 def _warn_of(event: Event) -> None:
     """With no launcher to tell of it, a skipped batch or a resumed run would go unnoticed."""
-    if not (isinstance(event, kinds.Recovered) and event.exact) and (text := describe(event)):
+    if not (isinstance(event, kinds.RecoveredEvent) and event.exact) and (text := describe(event)):
         _log.warning("endospore: %s", printable(text))
 
 

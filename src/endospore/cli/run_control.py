@@ -83,21 +83,21 @@ def _from_log(run: Path) -> Status | None:
     found: Status = {"state": "not running", "step": 0, "saved_step": 0}
     event, causes = None, deque[str](maxlen=_MOST_CAUSES)
     for event in EventReader(run).events() if run.is_dir() else ():
-        if isinstance(event, kinds.Step):  # As nearly all are.
+        if isinstance(event, kinds.StepEvent):  # As nearly all are.
             found["step"] = event.step
             continue
         if cause := inexactness(event):
             causes.append(cause)
-        if isinstance(event, kinds.Restored | kinds.Recovered):
+        if isinstance(event, kinds.RestoredEvent | kinds.RecoveredEvent):
             found["step"] = event.step
-        if isinstance(event, kinds.Saved | kinds.Restored | kinds.LastBreath):
+        if isinstance(event, kinds.SavedEvent | kinds.RestoredEvent | kinds.LastBreathEvent):
             found["saved_step"] = event.step
         match event:
-            case kinds.Start():
+            case kinds.StartEvent():
                 found["state"] = "not running"
-            case kinds.Abort():
+            case kinds.AbortEvent():
                 found["state"] = "failed"
-            case kinds.End():
+            case kinds.EndEvent():
                 found["state"] = "stopped" if event.stopped else "finished"
     return None if event is None else found | {"not_exact": list(causes)}
 

@@ -16,40 +16,40 @@ from endospore.events import FILE_NAME, Event
 from endospore.events.kinds import (
     BY_NAME,
     FORMAT_VERSION,
-    NewHead,
-    NodeJoined,
-    NodeLost,
-    Save,
-    Start,
-    Step,
-    Stop,
-    Warned,
+    NewHeadEvent,
+    NodeJoinedEvent,
+    NodeLostEvent,
+    SaveEvent,
+    StartEvent,
+    StepEvent,
+    StopEvent,
+    WarningEvent,
 )
 from endospore.events.log import run_folder
 
 MOST_METRICS = 12
 _LINE_BYTES = 1 << 20
-_NOT_REPORTED = (NewHead, NodeJoined, NodeLost, Save, Stop, Warned)
+_NOT_REPORTED = (NewHeadEvent, NodeJoinedEvent, NodeLostEvent, SaveEvent, StopEvent, WarningEvent)
 
 
-class _Any(msgspec.Struct):
+class _EventName(msgspec.Struct):
     event: str
 
 
 @dataclass
 class Series:
-    """One metric's values, and for each the place of its step among the logged ones."""
+    """One metric's values, and for each the index of its step among the logged ones."""
 
-    places: array[int] = field(default_factory=lambda: array("q"))
+    indices: array[int] = field(default_factory=lambda: array("q"))
     values: array[float] = field(default_factory=lambda: array("d"))
 
 
 @dataclass
-class History:
+class RunLog:
     """The logged steps as columns, in the order of the log. After a rollback their numbers come again.
 
     Attributes:
-        notices: The other events, each with how many steps were logged before it.
+        other_events: The other events, each with how many steps were logged before it.
         unreadable: How many lines were cut short or damaged.
     """
 
@@ -57,14 +57,14 @@ class History:
     times: array[float] = field(default_factory=lambda: array("d"))
     durations_s: array[float] = field(default_factory=lambda: array("d"))
     metrics: dict[str, Series] = field(default_factory=dict)
-    notices: list[tuple[int, Event]] = field(default_factory=list)
+    other_events: list[tuple[int, Event]] = field(default_factory=list)
     unreadable: int = 0
 
     def add(self, event: Event) -> None:
-        place = len(self.numbers)
-        if not isinstance(event, Step):
+        index = len(self.numbers)
+        if not isinstance(event, StepEvent):
             if not isinstance(event, _NOT_REPORTED):
-                self.notices.append((place, event))
+                self.other_events.append((index, event))
             return
         self.numbers.append(event.step)
         self.times.append(event.time)
@@ -73,13 +73,13 @@ class History:
             if name not in self.metrics and (len(self.metrics) < MOST_METRICS or name == "loss"):
                 self.metrics[name] = Series()
             if (series := self.metrics.get(name)) and type(value) in (int, float) and abs(value) < 1e150:
-                series.places.append(place)
+                series.indices.append(index)
                 series.values.append(value)
 
 
-def read_history(run: Path) -> History:
+def read_run_log(run: Path) -> RunLog:
     """Read a run's folder, or its log by name. Unknown kinds of event are passed over."""
-    path, history = run_folder(run) / FILE_NAME if run.is_dir() else run, History()
+    path, log = run_folder(run) / FILE_NAME if run.is_dir() else run, RunLog()
     if not path.is_file():
         raise EndosporeError(f"{run} is not the folder of a run: it has no event log.")
     decode = msgspec.json.Decoder[Event](Event).decode
@@ -87,16 +87,16 @@ def read_history(run: Path) -> History:
         with path.open("rb") as file:
             for line in _lines(file):
                 try:
-                    history.add(decode(line))
+                    log.add(decode(line))
                 except (ValueError, RecursionError):
-                    history.unreadable += not _is_of_another_kind(line)
+                    log.unreadable += not _is_of_another_kind(line)
     except OSError as error:
         raise EndosporeError(f"cannot read {path}: {error.strerror}") from error
-    if not (history.numbers or history.notices):
+    if not (log.numbers or log.other_events):
         raise EndosporeError(f"{path} holds no events. Name the folder of a run that has started.")
-    if any(isinstance(event, Start) and event.format > FORMAT_VERSION for _, event in history.notices):
+    if any(isinstance(event, StartEvent) and event.format > FORMAT_VERSION for _, event in log.other_events):
         raise EndosporeError(f"a newer release wrote {path}. Upgrade endospore to read it.")
-    return history
+    return log
 
 
 def _lines(file: BinaryIO) -> Iterator[bytes]:
@@ -109,6 +109,6 @@ def _lines(file: BinaryIO) -> Iterator[bytes]:
 
 def _is_of_another_kind(line: bytes) -> bool:
     try:
-        return msgspec.json.decode(line, type=_Any).event not in BY_NAME
+        return msgspec.json.decode(line, type=_EventName).event not in BY_NAME
     except (ValueError, RecursionError):
         return False
