@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 import endospore as es
-from endospore.launcher.config import LaunchConfig
+from endospore.launcher.launch_config import LaunchConfig
 from tests.docs.pages import ROOT
 from tests.recovery.network import Network
 from tests.recovery.runs import EACH_STEP, SCRIPT, Run, held, wait_for

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from endospore.drill import FAULTS, DrillConfig, fingerprints
+from endospore.drill import FAULTS, DrillConfig, state_checksums
 from endospore.drill.series import schedule
 from endospore.drill.verdicts import (
     Comparison,
@@ -115,12 +115,12 @@ def test_variables_are_found_through_the_scripts_own_objects():
     model = nn.Linear(2, 2)
     held = SimpleNamespace(wrapper=nn.Sequential(model), data=torch.zeros(2 << 20), names=["a"] * 20_000)
     average, parts = Average(model), [random.Random(0), {"best": 1.0}]
-    before, stateful = fingerprints.of_variables([{"model": model}])
+    before, stateful = state_checksums.of_variables([{"model": model}])
     assert set(stateful) == {"average.shadow", "parts.0"}
     assert not any(name.startswith(("model", "held", "average.model")) for name in before), held
     average.shadow.bias.data[0] += 1
     average.updates, parts[1]["best"] = 1, 0.5
-    after = fingerprints.of_variables([{"model": model}])[0]
+    after = state_checksums.of_variables([{"model": model}])[0]
     assert {name for name in before if before[name] != after[name]} == {
         "average.shadow",
         "average.updates",
@@ -135,7 +135,7 @@ def test_a_batch_of_any_kind_is_told_from_another():
         handle: object
 
     def checksum(value):
-        return fingerprints.of_batches([{"sample": Sample(value, object()), "tags": {"a", "b"}}])
+        return state_checksums.of_batches([{"sample": Sample(value, object()), "tags": {"a", "b"}}])
 
     grid = torch.arange(6).reshape(2, 3)
     assert checksum(grid) == checksum(grid.T.contiguous().T)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from endospore.errors import UsageError
-from endospore.launcher.config import Program
+from endospore.launcher.launch_config import Program
 from endospore.launcher.secret import shared_token
 from tests.recovery.runs import endospore_run
 from tests.warm.interpreter import warm_python

@@ -9,9 +9,9 @@ import pytest
 from endospore.cli import main, slurm
 from endospore.errors import UsageError
 from endospore.launcher import agent
-from endospore.launcher.config import Rendezvous
+from endospore.launcher.launch_config import Rendezvous
+from endospore.launcher.launcher_messages import Join
 from endospore.launcher.membership import Membership
-from endospore.launcher.messages import Join
 from tests.docs.pages import ROOT, blocks
 
 STEP = {

@@ -80,7 +80,7 @@ class Crowd:
         self.send(lambda rank: m.Hello(rank, 0, 1000 + rank, None, None, RecoveryConfig(), 1))
         self.expect(m.Welcome)
         self.send(lambda rank: m.Halt(1, fresh=True))
-        self.expect(m.Plan)
+        self.expect(m.RankPlan)
         self.send(lambda rank: m.Vote(1, m.Point(0), "ready", fingerprint=rank, host=rank // PER_NODE))
         self.expect(m.Proceed)
 

@@ -228,7 +228,7 @@ class Process:
             detail=detail,
         )
         self.outbox.append(halt)
-        while isinstance(plan := (yield from self.receive(m.Plan, m.Salvage)), m.Salvage):
+        while isinstance(plan := (yield from self.receive(m.RankPlan, m.Salvage)), m.Salvage):
             self.outbox.append(m.Salvaged((yield from self.last_breath(plan))))
         if plan.generation != worker.generation:
             self.collectives, self.error = 0, False

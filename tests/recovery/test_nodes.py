@@ -6,9 +6,9 @@ import pytest
 from torch.utils.data import DistributedSampler
 
 import endospore as es
-from endospore.launcher.config import Rendezvous
+from endospore.launcher.launch_config import Rendezvous
+from endospore.launcher.launcher_messages import Join
 from endospore.launcher.membership import Membership
-from endospore.launcher.messages import Join
 from tests.recovery.runs import EACH_STEP, Run, endospore_run, free_port, held, wait_for
 
 

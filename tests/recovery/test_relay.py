@@ -131,7 +131,7 @@ def test_a_relay_keeps_a_dead_worker_apart_from_its_replacement_and_closes_with_
         assert answer(survivor) == answer(dead) == m.Welcome(1, False)
         for channel in (survivor, dead):
             channel.send(m.Halt(1, fresh=True))
-        assert answer(survivor) == answer(dead) == m.Plan(1, "setup")
+        assert answer(survivor) == answer(dead) == m.RankPlan(1, "setup")
         server.died([1], "killed")
         server.admit(1, 2)
         replacement = join(1, 2)
@@ -141,7 +141,7 @@ def test_a_relay_keeps_a_dead_worker_apart_from_its_replacement_and_closes_with_
         relay.flush()
         for channel in (survivor, replacement):
             channel.send(m.Halt(1, fresh=True))
-        assert answer(survivor) == answer(replacement) == m.Plan(2, "setup")
+        assert answer(survivor) == answer(replacement) == m.RankPlan(2, "setup")
         assert [type(event) for event in events] == [kinds.FaultEvent]
         server.close()
         with pytest.raises(ConnectionError):

@@ -19,7 +19,7 @@ import endospore as es
 import endospore.train
 from endospore.errors import MismatchError, UnsupportedValueError
 from endospore.pytorch.state.serialization import Packer, unpack
-from endospore.recovery.protocol.replicas import ReplicaSets
+from endospore.recovery.protocol.replica_sets import ReplicaSets
 from endospore.recovery.state import records
 from endospore.recovery.state.registry import Registry
 

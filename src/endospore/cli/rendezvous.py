@@ -9,7 +9,7 @@ from typing import Any
 
 from endospore.cli.slurm import SlurmStep
 from endospore.errors import UsageError
-from endospore.launcher.config import LOOPBACK, Rendezvous
+from endospore.launcher.launch_config import LOOPBACK, Rendezvous
 from endospore.launcher.secret import shared_token
 from endospore.recovery.rpc.channel import listen
 

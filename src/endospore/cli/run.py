@@ -22,7 +22,7 @@ from endospore.cli.rendezvous import job_token, rendezvous_from_flags, rendezvou
 from endospore.errors import UsageError
 from endospore.integrations import attach
 from endospore.integrations.ray.notices import Notices
-from endospore.launcher.config import LOOPBACK, LaunchConfig, OutputConfig, Program, Rendezvous
+from endospore.launcher.launch_config import LOOPBACK, LaunchConfig, OutputConfig, Program, Rendezvous
 
 _SWITCHES = {"-m", "--module", "--no-python", "--run-path", "--standalone", "--no-spares", "-h", "--help"}
 _SWITCHES |= {"--bind", "--doctor", "--no-attach", "--standby"}

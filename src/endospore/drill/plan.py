@@ -57,7 +57,7 @@ class Strike(msgspec.Struct, frozen=True):
     rank: int
 
 
-class Plan(msgspec.Struct, frozen=True):
+class TrialPlan(msgspec.Struct, frozen=True):
     """One trial's orders to its probes."""
 
     script: str

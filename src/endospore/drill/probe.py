@@ -22,10 +22,10 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from endospore.checkpoint.stateful import accessors
-from endospore.drill import fingerprints
+from endospore.drill import state_checksums
 from endospore.drill.fault_injector import FaultInjector, Place
 from endospore.drill.guard import real_runs_read_only
-from endospore.drill.plan import Plan, Site
+from endospore.drill.plan import Site, TrialPlan
 from endospore.drill.verdicts import Moment, Observation
 from endospore.events import EventLog
 from endospore.recovery import observer
@@ -38,7 +38,7 @@ _OF_THE_TRIAL = re.compile(r"trainer_logs\..*(time|_per_second)|trainer_state\.b
 
 
 class Probe(observer.Observer):
-    def __init__(self, site: Site, plan: Plan, rank: int) -> None:
+    def __init__(self, site: Site, plan: TrialPlan, rank: int) -> None:
         self._site, self._plan = site, plan
         self._strikes = [strike for strike in plan.strikes if strike.rank == rank]
         (folder := site.observations / str(rank)).mkdir(parents=True, exist_ok=True)
@@ -107,13 +107,13 @@ class Probe(observer.Observer):
         # The job puts a loader back in its place, which need not leave its insides as they were.
         parts = (getattr(self._loader, name, None) for name in ("sampler", "batch_sampler", "dataset"))
         known = [self._registry.objects, self._registry.protected, *filter(accessors, (self._loader, *parts))]
-        variables, stateful = ({}, []) if is_after else fingerprints.of_variables(known)
-        states = fingerprints.of_contents(self._registry.capture())
+        variables, stateful = ({}, []) if is_after else state_checksums.of_variables(known)
+        states = state_checksums.of_contents(self._registry.capture())
         observation = Observation(
             moment=Moment(self._jobs, number, is_after),
             states={
-                **(fingerprints.of_batches(batches) if batches else {}),
-                **fingerprints.of_generators(),
+                **(state_checksums.of_batches(batches) if batches else {}),
+                **state_checksums.of_generators(),
                 **{name: value for name, value in states.items() if not _OF_THE_TRIAL.fullmatch(name)},
             },
             variables=variables,
@@ -130,7 +130,7 @@ class Probe(observer.Observer):
 
 def main() -> None:
     site = Site(Path(sys.argv[1]))
-    plan = msgspec.json.decode(site.plan.read_bytes(), type=Plan)
+    plan = msgspec.json.decode(site.plan.read_bytes(), type=TrialPlan)
     sys.argv = [plan.script, *sys.argv[2:]]
     with Probe(site, plan, int(os.environ["RANK"])).installed(), real_runs_read_only(site.folder):
         if plan.is_module:

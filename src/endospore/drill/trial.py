@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from endospore.drill.plan import DrillConfig, FaultName, Plan, Site, Strike
+from endospore.drill.plan import DrillConfig, FaultName, Site, Strike, TrialPlan
 from endospore.drill.verdicts import Observation, Trace
 from endospore.errors import UsageError
 from endospore.events import EventReader, kinds
@@ -45,7 +45,9 @@ def run_trial(
 ) -> Trial:
     site.observations.mkdir(parents=True)
     site.validations.mkdir()
-    site.plan.write_bytes(msgspec.json.encode(Plan(config.script, config.is_module, config.steps, strikes)))
+    site.plan.write_bytes(
+        msgspec.json.encode(TrialPlan(config.script, config.is_module, config.steps, strikes))
+    )
     command = [
         *(sys.executable, "-m", "endospore", "run", "--standalone", f"--nproc-per-node={config.workers}"),
         *([f"--hang-timeout={hang_timeout_s}"] if hang_timeout_s else []),

@@ -9,9 +9,9 @@ import weakref
 from collections.abc import Callable
 from functools import partial
 
-from endospore.launcher import messages as m
-from endospore.launcher.config import LaunchConfig
+from endospore.launcher import launcher_messages as m
 from endospore.launcher.head import Head
+from endospore.launcher.launch_config import LaunchConfig
 from endospore.launcher.node import Node
 from endospore.launcher.node_channel import NodeChannel
 from endospore.launcher.output import remark

@@ -12,13 +12,13 @@ from pathlib import Path
 
 from endospore.errors import UsageError
 from endospore.host.limits import raise_open_files_limit
-from endospore.launcher import messages as m
+from endospore.launcher import launcher_messages as m
 from endospore.launcher.acceptor import Acceptor
-from endospore.launcher.config import EVERYWHERE, LOOPBACK, LaunchConfig, Rendezvous
 from endospore.launcher.console import Console
 from endospore.launcher.follower import Follower
 from endospore.launcher.head import Head
 from endospore.launcher.head_search import Claim, dial_launcher, summon
+from endospore.launcher.launch_config import EVERYWHERE, LOOPBACK, LaunchConfig, Rendezvous
 from endospore.launcher.node import Node
 from endospore.launcher.output import remark
 from endospore.recovery.rpc.channel import listen

@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from endospore.launcher.config import STDERR, STDOUT
+from endospore.launcher.launch_config import STDERR, STDOUT
 
 BUFFER_BYTES = 4 << 20
 STALL_TIMEOUT_S = 300.0

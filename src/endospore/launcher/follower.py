@@ -10,10 +10,10 @@ from functools import partial
 
 from endospore.errors import EndosporeError, LockedError
 from endospore.launcher import head_search
-from endospore.launcher import messages as m
-from endospore.launcher.config import LaunchConfig
+from endospore.launcher import launcher_messages as m
 from endospore.launcher.head_search import Answer, Claim, Finding
 from endospore.launcher.last_breath import write_last_breath
+from endospore.launcher.launch_config import LaunchConfig
 from endospore.launcher.node import Node
 from endospore.launcher.node_channel import NodeChannel
 from endospore.launcher.output import remark
@@ -141,7 +141,7 @@ class Follower:
             remark(why if has_ended else f"{why} (see --rdzv-endpoint)")
         else:
             try:
-                saved = write_last_breath(node, node.placement, node.folder).step
+                saved = write_last_breath(self._config, node, node.placement, node.folder).step
                 remark(f"{why}. Step {saved} is saved; start the run again to resume.")
             except EndosporeError as error:
                 if isinstance(error, LockedError) and time.monotonic() < self._deadline:

@@ -6,7 +6,7 @@ import signal
 
 import msgspec
 
-from endospore.launcher.config import Program
+from endospore.launcher.launch_config import Program
 
 MAX_PACKET_BYTES = 1 << 20
 

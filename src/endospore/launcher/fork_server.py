@@ -32,7 +32,7 @@ _PRELOADED = (
     "torch.distributed.fsdp",
     "torch.distributed.pipelining",
     "endospore.recovery.job",
-    "endospore.launcher.worker",
+    "endospore.launcher.worker_main",
 )
 
 
@@ -56,10 +56,10 @@ def main() -> None:
     if forked is None:
         os._exit(0)
 
-    from endospore.launcher import worker
+    from endospore.launcher import worker_main
 
     launcher.close()
-    worker.run(*forked, parent=server_pid)
+    worker_main.run(*forked, parent=server_pid)
 
 
 def _serve(launcher: socket.socket) -> tuple[ForkRequest, list[int]] | None:

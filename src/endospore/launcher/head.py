@@ -15,12 +15,12 @@ from msgspec.structs import replace
 from endospore.errors import CheckpointError, EndosporeError
 from endospore.events import Event, kinds
 from endospore.events.wording import describe
-from endospore.launcher import messages as m
+from endospore.launcher import launcher_messages as m
 from endospore.launcher import output
-from endospore.launcher.config import LaunchConfig
 from endospore.launcher.head_lock import HeadLock, HeadRecord, Lead
 from endospore.launcher.head_search import Claim
 from endospore.launcher.last_breath import write_last_breath
+from endospore.launcher.launch_config import LaunchConfig
 from endospore.launcher.membership import Membership
 from endospore.launcher.node import Node
 from endospore.launcher.store import Store
@@ -311,7 +311,7 @@ class Head:
             case Replace(rank) if self._running and rank not in self._working:
                 self._wanted.add(rank)
             case Evict(rank) if rank in self._working and (node := self._placement.home(rank).node):
-                self._nodes[node](m.Evict(rank))
+                self._nodes[node](m.KillWorker(rank))
             case Evict(rank) if self._running and rank in self._wanted:  # Its node has taken too long.
                 self._regroup()
                 self._server.died([rank], "it has no node")
@@ -445,7 +445,12 @@ class Head:
         try:
             # A node that is cut off may hold the lock, to do the same.
             last = write_last_breath(
-                self._node, self._placement, folder, wait_s=INHERITANCE_WAIT_S, up_to=schedule.committed
+                self._config,
+                self._node,
+                self._placement,
+                folder,
+                wait_s=INHERITANCE_WAIT_S,
+                up_to=schedule.committed,
             )
         except EndosporeError as error:
             self._server.log("warning", message=f"no last-breath checkpoint: {error}")

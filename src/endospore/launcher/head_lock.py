@@ -8,9 +8,9 @@ import msgspec
 from msgspec.structs import replace
 
 from endospore.errors import CheckpointError, LockedError
+from endospore.launcher.launcher_messages import Join
 from endospore.launcher.membership import Membership
-from endospore.launcher.messages import Join
-from endospore.recovery.first_lock import take_first_lock
+from endospore.recovery.runtime.run_folder import take_first_lock
 from endospore.storage.locate import locate
 from endospore.storage.location import Lock
 

@@ -10,9 +10,9 @@ from typing import Any, Literal, NamedTuple
 from msgspec.structs import replace
 
 from endospore.errors import CheckpointError
-from endospore.launcher import messages as m
-from endospore.launcher.config import LaunchConfig
+from endospore.launcher import launcher_messages as m
 from endospore.launcher.head_lock import HeadLock, HeadRecord
+from endospore.launcher.launch_config import LaunchConfig
 from endospore.recovery.protocol.messages import Heartbeat
 from endospore.recovery.rpc.channel import Channel, StrangerError
 

@@ -1,4 +1,4 @@
-"""The checkpoint that a launcher writes from its dead workers' snapshots."""
+"""The checkpoint that a launcher writes from dead workers' snapshots."""
 
 from __future__ import annotations
 
@@ -6,20 +6,30 @@ import math
 from typing import NamedTuple
 
 from endospore.api.checkpoint_series import Checkpoints
+from endospore.launcher.launch_config import LaunchConfig
 from endospore.launcher.node import Node
+from endospore.launcher.remote_writers import save_on_nodes
 from endospore.recovery.hostmem.placement import Placement
+from endospore.recovery.hostmem.slots import MemorySlots
+from endospore.recovery.state import snapshots
 
 
-class LastBreath(NamedTuple):
-    """`step` is the folder's newest checkpoint, or 0. `written` says that it was not there before."""
+class NewestCheckpoint(NamedTuple):
+    """`step` is 0 if the folder has none. `written` says that it was not there before."""
 
     step: int
     written: bool
 
 
 def write_last_breath(
-    node: Node, placement: Placement, folder: str, *, wait_s: float = 0.0, up_to: float = math.inf
-) -> LastBreath:
+    config: LaunchConfig,
+    node: Node,
+    placement: Placement,
+    folder: str,
+    *,
+    wait_s: float = 0.0,
+    up_to: float = math.inf,
+) -> NewestCheckpoint:
     """Save the newest snapshot of all ranks, if it is newer than every checkpoint and not past `up_to`.
 
     Call this with no worker alive on `node`. Raises `LockedError` if another process still holds the
@@ -28,5 +38,12 @@ def write_last_breath(
     with Checkpoints(folder, keep=None) as series:
         series.lock(wait_s=wait_s)
         saved = max(series.steps(), default=0)
-        step = node.save_snapshots(placement, folder, after=saved, up_to=up_to)
-    return LastBreath(step or saved, bool(step))
+        if [slot.node for slot in placement.nodes] == [node.name]:
+            own = [MemorySlots(descriptor) for descriptor in node.slot_files]
+            step = snapshots.write_checkpoint(dict(enumerate(own)), own, folder, after=saved, up_to=up_to)
+        else:
+            timeout_s = config.rendezvous.silence_s
+            step = save_on_nodes(
+                placement, config.token, folder, after=saved, up_to=up_to, timeout_s=timeout_s
+            )
+    return NewestCheckpoint(step or saved, bool(step))

@@ -7,8 +7,8 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from endospore.launcher.config import EVERYWHERE, LOOPBACK, Rendezvous
-from endospore.launcher.messages import Join
+from endospore.launcher.launch_config import EVERYWHERE, LOOPBACK, Rendezvous
+from endospore.launcher.launcher_messages import Join
 from endospore.recovery.hostmem.placement import NodeSlot, Placement
 
 Verdict = Literal["keep", "form", "give-up"]

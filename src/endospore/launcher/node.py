@@ -18,13 +18,13 @@ from msgspec.structs import replace
 
 from endospore.errors import EndosporeError, RecoveryError
 from endospore.host import binding
+from endospore.launcher import launcher_messages as m
 from endospore.launcher import linux, output
-from endospore.launcher import messages as m
-from endospore.launcher.config import EVERYWHERE, STDERR, STDOUT, LaunchConfig
 from endospore.launcher.console import Console
 from endospore.launcher.fork_protocol import DUMP_ALL_SIGNAL, DUMP_MAIN_SIGNAL
+from endospore.launcher.launch_config import EVERYWHERE, STDERR, STDOUT, LaunchConfig
 from endospore.launcher.processes import ForkServer, WorkerProcess
-from endospore.launcher.remote_writers import save_on_nodes, serve_writer
+from endospore.launcher.remote_writers import serve_writer
 from endospore.launcher.spares import Spares
 from endospore.recovery.hostmem.mirror import copy_differences
 from endospore.recovery.hostmem.placement import Placement, SharedPlacement
@@ -33,7 +33,6 @@ from endospore.recovery.hostmem.slots import MemorySlots, new_memory
 from endospore.recovery.rpc.environment import LAUNCH_VARIABLE, Launch
 from endospore.recovery.rpc.event_loop import EventLoop
 from endospore.recovery.rpc.relay import Relay
-from endospore.recovery.state import snapshots
 
 _DUMP_S = 0.3  # For a hung worker to print its stacks.
 _KILL_TIMEOUT_S = 60.0
@@ -45,6 +44,7 @@ class Node:
     Attributes:
         report: Where reports go.
         folder: The job's, once it has made a step.
+        slot_files: For each local rank, the memory that outlives its workers.
         address: Where other nodes reach this one.
         lost_at: When it lost its last head, until the next has given it ranks.
     """
@@ -72,7 +72,7 @@ class Node:
         self._held: set[output.Stream] = set()  # Not read for now, since the console is full.
         self._clearing: m.Clear | None = None
 
-        self._placement_file, *self._slot_files = memories = [new_memory() for _ in range(1 + config.workers)]
+        self._placement_file, *self.slot_files = memories = [new_memory() for _ in range(1 + config.workers)]
         for descriptor in memories:
             stack.callback(os.close, descriptor)
         parent = "/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir()
@@ -108,7 +108,7 @@ class Node:
                 self.name,
                 address,
                 config.token,
-                self._slot_files,
+                self.slot_files,
                 timeout_s=rendezvous.silence_s,
                 on_handover=partial(serve_writer, silence_s=rendezvous.silence_s),
             )
@@ -138,7 +138,7 @@ class Node:
                 self._place(order)
             case m.Start():
                 self._start(order)
-            case m.Evict(rank) if worker := self._workers.get(rank - self._first_rank):
+            case m.KillWorker(rank) if worker := self._workers.get(rank - self._first_rank):
                 worker.evicted = True
                 worker.signal(DUMP_MAIN_SIGNAL)
                 worker.signal(signal.SIGCONT)
@@ -181,14 +181,6 @@ class Node:
             self.placement = replace(self.placement, nodes=tuple(nodes))
             SharedPlacement(self._placement_file).post(self.placement)
 
-    def save_snapshots(self, placement: Placement, folder: str, *, after: int, up_to: float) -> int | None:
-        """Save the newest snapshot of all ranks, of a step within the bounds, and return that step."""
-        token, timeout_s = self._config.token, self._config.rendezvous.silence_s
-        if [slot.node for slot in placement.nodes] == [self.name]:
-            own = [MemorySlots(descriptor) for descriptor in self._slot_files]
-            return snapshots.write_checkpoint(dict(enumerate(own)), own, folder, after=after, up_to=up_to)
-        return save_on_nodes(placement, token, folder, after=after, up_to=up_to, timeout_s=timeout_s)
-
     # The placement.
 
     def _place(self, assignment: m.Assignment) -> None:
@@ -227,7 +219,7 @@ class Node:
         """Copy this node's slots from its buddy. If that fails, the job goes back to a checkpoint."""
         buddy, config = self.placement.buddy(self._first_rank), self._config
         with contextlib.suppress(OSError, RecoveryError):
-            for rank, descriptor in enumerate(self._slot_files if buddy.node else (), self._first_rank):
+            for rank, descriptor in enumerate(self.slot_files if buddy.node else (), self._first_rank):
                 copy = SlotClient(buddy.address, config.token, rank, timeout_s=config.rendezvous.silence_s)
                 with contextlib.closing(copy):
                     copy_differences(copy, MemorySlots(descriptor))
@@ -275,7 +267,7 @@ class Node:
             port=self._relay.port if self._relay else self._assignment.coordinator_port,
             token=self._config.token,
             incarnation=start.incarnation if start else 0,
-            slot_files=self._slot_files,
+            slot_files=self.slot_files,
             scratch=self._scratch if alone else None,
             placement_file=None if alone else self._placement_file,
             silence_s=self._config.rendezvous.silence_s,

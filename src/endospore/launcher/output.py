@@ -10,8 +10,8 @@ import sys
 from typing import BinaryIO
 
 from endospore.events.wording import printable
-from endospore.launcher.config import STDOUT, OutputConfig
 from endospore.launcher.console import Console
+from endospore.launcher.launch_config import STDOUT, OutputConfig
 
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")
 _LONGEST_LINE_BYTES = 1 << 16

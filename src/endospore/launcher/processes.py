@@ -16,7 +16,6 @@ import msgspec
 
 from endospore.errors import RecoveryError
 from endospore.launcher import linux
-from endospore.launcher.config import Program
 from endospore.launcher.fork_protocol import (
     DUMP_ALL_SIGNAL,
     DUMP_MAIN_SIGNAL,
@@ -24,7 +23,8 @@ from endospore.launcher.fork_protocol import (
     ChildStatus,
     ForkRequest,
 )
-from endospore.launcher.messages import Outcome
+from endospore.launcher.launch_config import Program
+from endospore.launcher.launcher_messages import Outcome
 
 _EXIT_TIMEOUT_S = 35.0
 

@@ -6,7 +6,7 @@ import socket
 from collections.abc import Mapping
 
 from endospore.checkpoint.keyvalue import set_in_parts
-from endospore.launcher.config import EVERYWHERE, LOOPBACK
+from endospore.launcher.launch_config import EVERYWHERE, LOOPBACK
 from endospore.launcher.preloading import import_and_freeze
 
 KEPT_PREFIX = "endospore-kept/"

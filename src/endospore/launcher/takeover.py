@@ -11,8 +11,8 @@ import msgspec
 
 from endospore.api.checkpoint_series import Checkpoints
 from endospore.errors import CheckpointError
-from endospore.launcher.config import LaunchConfig
 from endospore.launcher.head_search import Claim
+from endospore.launcher.launch_config import LaunchConfig
 from endospore.launcher.node import Node
 from endospore.launcher.store import Store
 from endospore.recovery.hostmem.mirror import RemoteSlotStore

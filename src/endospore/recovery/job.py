@@ -29,7 +29,6 @@ from endospore.pytorch.state import optimizers
 from endospore.pytorch.state.training import refusing_captured_updates
 from endospore.recovery import observer
 from endospore.recovery.config import RecoveryConfig, apply_ms_enable_tft, require_count
-from endospore.recovery.first_lock import take_first_lock
 from endospore.recovery.hostmem.slots import KEYS_SLOT
 from endospore.recovery.hostmem.stores import open_stores
 from endospore.recovery.protocol.messages import RESUME_ME, Opened, Standby
@@ -42,7 +41,7 @@ from endospore.recovery.runtime.data_position import Prefetch
 from endospore.recovery.runtime.diagnostics_hooks import DiagnosticsHooks
 from endospore.recovery.runtime.driver import Driver, LoopOptions
 from endospore.recovery.runtime.ending import Ending
-from endospore.recovery.runtime.run_folder import prove_shared
+from endospore.recovery.runtime.run_folder import prove_shared, take_first_lock
 from endospore.recovery.runtime.session import WorkerSession
 from endospore.recovery.state.registry import Registry
 from endospore.recovery.step import Step

@@ -1,7 +1,7 @@
 """Modules that take other names or shapes than their own `state_dict` has, through torch's load hooks.
 
 Lazy modules, `weight_norm`, observers of quantization and users' own migrations all do. To learn what a hook
-accepts without changing anything, the load is rehearsed on a copy of the module that has no memory.
+accepts without changing anything, the load is tried on a copy of the module that has no memory.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from endospore.pytorch.state.dtensor import is_dtensor
 from endospore.pytorch.state.modules import key_prefix
 
 
-class Rehearsal(NamedTuple):
+class TrialLoad(NamedTuple):
     missing: list[str]
     unexpected: list[str]
     #: Whether the state is to be offered as that of the module's current version, or as having none.
@@ -78,9 +78,9 @@ def _has_users_hook(module: nn.Module) -> bool:
     return not all(getattr(getattr(f, "func", f), "__module__", "").startswith("torch.") for f in functions)
 
 
-def rehearse(
+def try_load(
     module: nn.Module, state: Mapping[str, Any], versions: Any, *, outermost: bool
-) -> Rehearsal | None:
+) -> TrialLoad | None:
     """The best that the module makes of a state, or None if it refuses it or cannot be copied.
 
     `versions` is its state dict's `_metadata`. torch calls `load_state_dict` of the `outermost` only.
@@ -98,7 +98,7 @@ def rehearse(
                     keys = [], []
         except Exception:  # a hook is the user's code, and may raise anything
             continue
-        outcomes.append(Rehearsal(list(keys[0]), list(keys[1]), versioned))
+        outcomes.append(TrialLoad(list(keys[0]), list(keys[1]), versioned))
         if not keys[0] and not keys[1]:
             break
     return min(outcomes, key=lambda outcome: len(outcome.missing) + len(outcome.unexpected), default=None)

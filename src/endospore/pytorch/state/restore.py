@@ -217,7 +217,7 @@ class TorchRestore(Restore):
                 continue
             handed = {k: node for k in sorted(mine) if (node := extra.get(k, children.get(k))) is not ABSENT}
             offered = {k: v for k, v in state.items() if k.startswith(prefix) and k not in odd}
-            if (outcome := self._rehearse(owner, prefix, offered, handed, state)) is None:
+            if (outcome := self._try_load(owner, prefix, offered, handed, state)) is None:
                 continue
             missing, unexpected = ({prefix + key for key in keys} for keys in outcome[:2])
             for key in mine:
@@ -236,9 +236,9 @@ class TorchRestore(Restore):
                 state._metadata = {k: v for k, v in state._metadata.items() if not f"{k}.".startswith(prefix)}
         return settled
 
-    def _rehearse(
+    def _try_load(
         self, owner: nn.Module, prefix: str, offered: dict[str, Any], handed: dict[str, Any], state: Any
-    ) -> hooks.Rehearsal | None:
+    ) -> hooks.TrialLoad | None:
         if any(map(dtensor.is_dtensor, owner.parameters())):  # a hook makes whole tensors, not shards
             return None
         stand_ins = {k: hooks.on_meta(v) if isinstance(v, torch.Tensor) else v for k, v in offered.items()}
@@ -254,7 +254,7 @@ class TorchRestore(Restore):
             if f"{key}.".startswith(prefix)
         }
         own = {key.removeprefix(prefix): value for key, value in stand_ins.items()}
-        return hooks.rehearse(owner, own, versions, outermost=not prefix)
+        return hooks.try_load(owner, own, versions, outermost=not prefix)
 
     def _optimizer(self, optimizer: Optimizer, saved: Any, name: str) -> None:
         group_of = {key: group for group in saved["param_groups"] for key in group["params"]}

@@ -158,7 +158,7 @@ def _decide(run: RunState, recovery: RecoveryRound) -> None:
         run.generation += 1
         recovery.interrupted = False
         for places, ranks in groups_to_keep(recovery.halts).items():
-            run.send(ranks, m.Plan(run.generation, None, keep_groups=places))
+            run.send(ranks, m.RankPlan(run.generation, None, keep_groups=places))
         for rank in range(run.size):
             recovery.drop_halt(rank)
         return
@@ -187,9 +187,11 @@ def _send_plan(run: RunState, recovery: RecoveryRound, plan: RecoveryPlan, keepe
     receivers = defaultdict[int, tuple[int, ...]](tuple)
     for receiver, donor in plan.donors.items():
         receivers[donor] += (receiver,)
-    common = m.Plan(run.generation, plan.source, plan.point, replay=not fresh, highest=run.schedule.highest)
+    common = m.RankPlan(
+        run.generation, plan.source, plan.point, replay=not fresh, highest=run.schedule.highest
+    )
     special = plan.donors.keys() | receivers.keys() | keepers
-    own: dict[int, m.Plan] = {}
+    own: dict[int, m.RankPlan] = {}
     for places, ranks in groups_to_keep(recovery.halts).items():
         alike = replace(common, keep_groups=places)
         run.send((rank for rank in ranks if rank not in special), alike)

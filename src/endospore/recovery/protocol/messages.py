@@ -125,14 +125,14 @@ class IdleGroup(NamedTuple):
 
 
 class Halt(Message, frozen=True):
-    """This rank waits for a `Plan`, and says what it holds."""
+    """This rank waits for a `RankPlan`, and says what it holds."""
 
     generation: int
     at: Point | None = None  # Its live bulk state is, untouched, that of this boundary.
     records: tuple[tuple[Point, int], ...] = ()  # Each with the fingerprint of the bulk state it goes with.
     snapshots: tuple[Point, ...] = ()
     checkpoint: int = 0
-    highest: int = 0  # As in `Plan`, for a coordinator that has taken over.
+    highest: int = 0  # As in `RankPlan`, for a coordinator that has taken over.
     fresh: bool = False  # It ran the set-up together with the others, and has not trained.
     failed: bool = False  # Its collectives are muted, so the others must be interrupted.
     idle: tuple[IdleGroup, ...] = ()
@@ -221,7 +221,7 @@ class Reject(Message, frozen=True):
     """Every rank has reached the gate, and the step is bad. Discard it, and stay connected."""
 
 
-class Plan(Message, frozen=True):
+class RankPlan(Message, frozen=True):
     """Return to the boundary `point`, with bulk state from `source`. With no source, only reconnect.
 
     Of a checkpoint, only the step is known. If `generation` is the present one, all connections stay.
@@ -252,4 +252,4 @@ class Dismiss(Message, frozen=True):
 
 
 FromWorker = Hello | Opened | Standby | Vote | Finished | Halt | Heartbeat | Saved | Salvaged
-FromCoordinator = Welcome | Proceed | Reject | Interrupt | Plan | Salvage | Dismiss
+FromCoordinator = Welcome | Proceed | Reject | Interrupt | RankPlan | Salvage | Dismiss

@@ -14,7 +14,7 @@ from endospore.recovery.protocol.history import FaultHistory
 from endospore.recovery.protocol.node_messages import AlikeReports, AlikeVotes
 from endospore.recovery.protocol.planning import RecoveryRound
 from endospore.recovery.protocol.policy import Supervision
-from endospore.recovery.protocol.replicas import ReplicaSets
+from endospore.recovery.protocol.replica_sets import ReplicaSets
 from endospore.recovery.protocol.schedule import Schedule
 from endospore.recovery.protocol.tally import Tally
 from endospore.recovery.protocol.trends import Trends

@@ -88,7 +88,7 @@ class Worker:
         self.orders = m.Orders()
         self.kept: Point | None = None
         self.replicas = m.Replicas(0, (rank,))
-        self.plan, self.plans = m.Plan(welcome.generation, None), 0
+        self.plan, self.plans = m.RankPlan(welcome.generation, None), 0
         self.fault: m.LocalFault | None = None
         self._fresh = not welcome.replay
 
@@ -162,7 +162,7 @@ class Worker:
             self.generation, fresh=self._fresh, highest=self.plan.highest, fault=self.fault, **holdings
         )
 
-    def follow(self, plan: m.Plan) -> None:
+    def follow(self, plan: m.RankPlan) -> None:
         self.generation = plan.generation
         if plan.source is None:
             self.handle(Event.RECONNECT)

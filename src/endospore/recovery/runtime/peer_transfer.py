@@ -113,7 +113,7 @@ def receive(comm: CommManager, state: Mapping[str, Any], donor: int, slots: Memo
     try:
         header = link.receive(int(link.receive(8).view(np.int64)[0]))
         tree, tensors = read_description(header.tobytes())
-        restore(dict(state), Contents(tree, source := _Peer(link, tensors, slots)))
+        restore(dict(state), Contents(tree, source := _DonorSource(link, tensors, slots)))
         link.finish(source.ask(_Request()))
         link.receive(1)  # The donor has not given up, so it has not released a chunk that was being read.
     except (ConnectionError, CheckpointError):
@@ -122,7 +122,7 @@ def receive(comm: CommManager, state: Mapping[str, Any], donor: int, slots: Memo
     return not comm.failed
 
 
-class _Peer(TensorSource):
+class _DonorSource(TensorSource):
     """A donor as a source."""
 
     def __init__(self, link: _Link, tensors: Mapping[str, TensorInfo], slots: MemorySlots | None) -> None:

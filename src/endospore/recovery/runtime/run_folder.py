@@ -1,23 +1,53 @@
-"""Proving at the start that every node can use the run's folder."""
+"""Opening a run's folder: taking its lock, and proving that every node can use it."""
 
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import secrets
 import socket
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
-from endospore.errors import CheckpointError, UsageError
+from endospore.errors import CheckpointError, LockedError, UsageError
 from endospore.recovery.rpc.environment import Environment
+from endospore.recovery.state.job_state import INHERITANCE_WAIT_S
+from endospore.storage.filelock import is_held_elsewhere
+from endospore.storage.local import LocalLocation
 from endospore.storage.locate import locate
+from endospore.storage.location import LOCK_NAME, Location
 
 if TYPE_CHECKING:
     from torch.distributed import Store
 
 _KEY = "run-folder-proof"
 _VISIBLE_WITHIN_S = 5.0
+
+
+_log = logging.getLogger("endospore")
+
+
+class _Acquire(Protocol):
+    def __call__(self, *, wait_s: float) -> object: ...
+
+
+def take_first_lock(acquire: _Acquire, folder: Location, *, wait_s: float) -> None:
+    """Wait `wait_s` for a holder on this host, and for one on another until NFS would have dropped it.
+
+    An object store's lock tells a dead holder from a living one by itself.
+    """
+    try:
+        acquire(wait_s=wait_s)
+    except LockedError:
+        if not (isinstance(folder, LocalLocation) and is_held_elsewhere(folder.path / LOCK_NAME)):
+            raise
+        _log.warning(
+            "endospore: another host holds the lock of %s. Waiting up to %g s, in case that host is dead.",
+            folder,
+            INHERITANCE_WAIT_S,
+        )
+        acquire(wait_s=INHERITANCE_WAIT_S)
 
 
 def prove_shared(stack: contextlib.ExitStack, folder: str, environment: Environment, store: Store) -> None:

@@ -25,7 +25,7 @@ from endospore.recovery.protocol.worker import IN_BLOCK, Event, State, Worker
 from endospore.recovery.rpc.client import CoordinatorClient
 from endospore.recovery.rpc.environment import Environment, await_activation
 
-LastBreath = Callable[[m.Salvage | None], int]
+LastBreathWriter = Callable[[m.Salvage | None], int]
 """Writes a last-breath checkpoint as ordered, or alone if the coordinator is gone. Returns its step."""
 
 _STEP_STATES = IN_BLOCK | {State.AT_BOUNDARY, State.PREPARED}
@@ -193,7 +193,7 @@ class WorkerSession:
         self.worker.proceed(purpose, answer)
         return answer
 
-    def halt(self, last_breath: LastBreath, **holdings: Any) -> m.Plan:
+    def halt(self, last_breath: LastBreathWriter, **holdings: Any) -> m.RankPlan:
         """Wait for a plan, and start to connect to its generation.
 
         Raises `RecoveryError` if the job cannot go on. A launcher that restarts all workers kills this one.
@@ -204,7 +204,7 @@ class WorkerSession:
         with phase("halt"):
             idle = tuple(m.IdleGroup(*group) for group in self.comm.idle_groups()[:_MOST_KEPT_GROUPS])
             self.send(halt := self.worker.halt(failed=self.failed, idle=idle, **holdings))
-            while not isinstance(answer := self._next(m.Plan, m.Salvage), m.Plan):
+            while not isinstance(answer := self._next(m.RankPlan, m.Salvage), m.RankPlan):
                 if isinstance(answer, m.Salvage):
                     self.send(_salvaged(last_breath, answer))
                     continue
@@ -276,7 +276,7 @@ class WorkerSession:
         )
 
 
-def _salvaged(last_breath: LastBreath, order: m.Salvage | None) -> m.Salvaged:
+def _salvaged(last_breath: LastBreathWriter, order: m.Salvage | None) -> m.Salvaged:
     try:
         return m.Salvaged(last_breath(order))
     except Exception as error:

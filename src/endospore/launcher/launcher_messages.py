@@ -106,7 +106,7 @@ class Start(Message, frozen=True):
     restarts: int
 
 
-class Evict(Message, frozen=True):
+class KillWorker(Message, frozen=True):
     """Have a rank's worker print its stacks, and kill it."""
 
     rank: int
@@ -152,7 +152,7 @@ Order = (
     | HeadHello
     | Assignment
     | Start
-    | Evict
+    | KillWorker
     | Clear
     | Training
     | JobClosed

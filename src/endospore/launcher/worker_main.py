@@ -22,9 +22,9 @@ import msgspec
 
 from endospore.host import binding
 from endospore.launcher import linux
-from endospore.launcher.config import Program
 from endospore.launcher.fork_protocol import DUMP_ALL_SIGNAL, DUMP_MAIN_SIGNAL, ForkRequest
-from endospore.launcher.messages import Outcome
+from endospore.launcher.launch_config import Program
+from endospore.launcher.launcher_messages import Outcome
 from endospore.pytorch.comm.teardown import keep_groups_past_reducers
 from endospore.pytorch.state import generators
 from endospore.recovery.job import close_open_job
