@@ -22,7 +22,7 @@ from torch.nn import functional
 
 from endospore.demo.gpt import CONTEXT, GPT
 from endospore.diagnostics import SdcConfig, sdc_detect
-from endospore.diagnostics.sdc import fingerprints
+from endospore.diagnostics.sdc import replica_check
 from endospore.pytorch.tracing import matmuls
 
 sys.path.append(str(Path(__file__).parents[1]))
@@ -133,7 +133,7 @@ def overhead(options):
                 began = time.perf_counter()
                 training.step(detector and detector.step())
                 for parameter, state in training.optimizer.state.items() if detector is always else ():
-                    list(map(fingerprints.fingerprint, (parameter, state["exp_avg"], state["exp_avg_sq"])))
+                    list(map(replica_check.fingerprint, (parameter, state["exp_avg"], state["exp_avg_sq"])))
                 taken.append(time.perf_counter() - began)
         plain, unchecked, checked = (statistics.median(taken[1:]) for taken in times.values())
         costs = (f"{(checked - plain) / every / plain:.1%}" for every in RATES)

@@ -14,7 +14,7 @@ import endospore as es
 from endospore import compat, deploy
 from endospore.cli import main
 from endospore.deploy import scrambled
-from endospore.deploy.secret import read_secret
+from endospore.deploy.secret_file import read_secret
 from tests.checkpoint.helpers import KEY, python
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

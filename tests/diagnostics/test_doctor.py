@@ -16,7 +16,7 @@ from endospore.diagnostics import stress_detect
 from endospore.diagnostics.doctor import links
 from endospore.diagnostics.doctor.counters import check_counters
 from endospore.diagnostics.doctor.health import Faulty
-from endospore.diagnostics.doctor.memory import check_memory
+from endospore.diagnostics.doctor.memtest import check_memory
 from endospore.pytorch.intercept import intercept
 from endospore.pytorch.state import generators
 from tests.diagnostics.faults import flip
@@ -136,7 +136,7 @@ def test_a_large_job_tests_each_rank_within_and_across_hosts_of_any_size():
 def test_a_slow_network_is_no_fault_but_one_slow_rank_in_it_is_named():
     hosts = ["a", "a", "b", "b", "c", "c"]
     trials = [
-        links._Trial(pair, 9e10 if hosts[pair[0]] == hosts[pair[1]] else 1e8 if 3 in pair else 1e9)
+        links._LinkMeasurement(pair, 9e10 if hosts[pair[0]] == hosts[pair[1]] else 1e8 if 3 in pair else 1e9)
         for pair in links.choose_pairs(hosts)
     ]
     faulty = [check for check in links._judge(trials, hosts) if check.status == "faulty"]

@@ -149,7 +149,7 @@ def test_a_checkpoint_whose_writing_did_not_finish_is_passed_over(tmp_path, capl
 
 
 def test_what_cannot_be_attached_to_runs_as_it_is_and_is_told_why(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("endospore.integrations.hf.group.TESTED", ("4.0",))
+    monkeypatch.setattr("endospore.integrations.hf.process_group.TESTED", ("4.0",))
     attached(trainer := trainer_of(tmp_path, kind=transformers.Trainer, max_steps=2, **QUIET))
     assert trainer.state.global_step == 2 and not any(tmp_path.iterdir()) and "is untested" in caplog.text
 

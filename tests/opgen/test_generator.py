@@ -13,8 +13,8 @@ from torchgen.model import FunctionSchema
 import endospore as es
 from endospore.cli import main
 from endospore.opgen import SpecError, generate
+from endospore.opgen.functions import read_spec
 from endospore.opgen.schema import schema
-from endospore.opgen.spec import read_spec
 from tests.checkpoint.helpers import python
 
 SPECS = Path(__file__).parents[2] / "examples" / "softops" / "specs"

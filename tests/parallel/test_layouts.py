@@ -18,8 +18,8 @@ from endospore.parallel import (
     Layout,
     ParallelConfig,
     broadcast_parameters,
+    deduplicated_load,
     load_deduplicated,
-    loading,
     parallelize,
     redundancy,
     save_strategy,
@@ -263,12 +263,12 @@ def replicas_and_loads(rank, folder):
     train(parallel, state["optimizer"], [0])
     es.save(state, folder / "saved")
 
-    counted, read = [], loading._SharedRestore._read
-    loading._SharedRestore._read = lambda self, parts: (
+    counted, read = [], deduplicated_load._SharedRestore._read
+    deduplicated_load._SharedRestore._read = lambda self, parts: (
         counted.extend(p.nbytes for p in parts.values()),
         read(self, parts),
     )[1]
-    loading._PIECE_BYTES, totals = 512, {}
+    deduplicated_load._PIECE_BYTES, totals = 512, {}
     for label, config in CONFIGS.items():
         modules = [parallelize(Transformer(), config).module for _ in range(2)]
         ours, plain = ({"model": m, "optimizer": make_optimizer(m), "step": 0} for m in modules)

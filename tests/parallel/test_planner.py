@@ -10,7 +10,7 @@ from torch import nn
 import endospore as es
 from endospore.parallel import Costs, ParallelConfig, Plan, find_plan, parallelize
 from endospore.parallel.dataflow import Dataflow
-from endospore.parallel.planner import _Search
+from endospore.parallel.plan_search import _Search
 from tests.checkpoint.helpers import world
 from tests.parallel.models import Transformer, batch
 

@@ -14,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 import endospore as es
 from endospore import deploy, train
 from endospore.train import CheckpointConfig, LambdaCallback, ModelCheckpoint, RunContext, Trainer
-from endospore.train.callbacks import checkpoints
-from endospore.train.ranks import Ranks
+from endospore.train.callbacks import model_checkpoint
+from endospore.train.data_parallel import DataParallelRanks
 from tests.parallel.models import decoder
 from tests.train.helpers import assert_same, loader, network, trainer_of
 
@@ -24,7 +24,7 @@ def judged(callback, values, name="eval_loss"):
     """Show a callback one value for each epoch. Returns the rates of two groups, until it asks to stop."""
     model = nn.Linear(1, 1)
     optimizer = torch.optim.SGD([{"params": model.weight}, {"params": model.bias, "lr": 2.0}], lr=1.0)
-    run = RunContext(model, Ranks(0, 1, torch.device("cpu")), None, optimizer=optimizer)
+    run = RunContext(model, DataParallelRanks(0, 1, torch.device("cpu")), None, optimizer=optimizer)
     run.train_dataset = run.valid_dataset = []
     callback.on_train_begin(run)
     rates = []
@@ -187,7 +187,7 @@ def test_saving_and_keeping_by_time(tmp_path, monkeypatch):
         now = 0
         time = monotonic = classmethod(lambda cls: cls.now)
 
-    monkeypatch.setattr(checkpoints, "time", Clock)
+    monkeypatch.setattr(model_checkpoint, "time", Clock)
     tick = LambdaCallback(on_train_step_end=lambda run: setattr(Clock, "now", 20 * run.cur_step_num))
     saved_by(tmp_path / "seconds", tick, save_checkpoint_seconds=70)
     assert names(tmp_path / "seconds") == ["net-1_5.ckpt", "net-2_4.ckpt", "net-2_5.ckpt"]

@@ -8,7 +8,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from endospore.cli.terminal import counted, say, say_json
-from endospore.train.summary.converting import convert_summary
+from endospore.train.summary.from_mindspore import convert_summary
 
 
 def convert(

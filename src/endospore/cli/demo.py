@@ -12,7 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.text import Text
 
 from endospore.demo import text as texts
-from endospore.demo.trial import WORKERS, Kill, Verdict, run_trial
+from endospore.demo.comparison import WORKERS, Comparison, Kill, compare_runs
 from endospore.events import Event, kinds
 
 
@@ -62,7 +62,7 @@ def demo(
                 if not console.is_terminal and event.step % max(1, steps // 5) == 0:
                     console.print(f"{titles[run]}: step {event.step}/{steps}, {loss}")
 
-        verdict = run_trial(corpus, steps, listen)
+        verdict = compare_runs(corpus, steps, listen)
     if json:
         print(msgspec.json.encode(verdict).decode())
     else:
@@ -70,7 +70,7 @@ def demo(
     return 0 if verdict.weights_equal and not verdict.steps_lost else 1
 
 
-def _show(console: Console, verdict: Verdict) -> None:
+def _show(console: Console, verdict: Comparison) -> None:
     console.print(
         f"\nThe loss went from {verdict.first_loss:.2f} to {verdict.last_loss:.2f}. The model writes:\n"
     )

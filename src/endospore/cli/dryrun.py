@@ -14,7 +14,7 @@ from cyclopts import Parameter
 
 from endospore.cli.arguments import Json, Switch, parse_size
 from endospore.cli.terminal import columns, counted, say, say_json, size
-from endospore.diagnostics.dryrun.report import DryRunReport
+from endospore.diagnostics.dryrun.dryrun_report import DryRunReport
 from endospore.errors import EndosporeError
 
 
@@ -53,7 +53,7 @@ def dryrun(
     """
     limit = None if memory is None else parse_size(memory)
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    from endospore.diagnostics.dryrun.run import dry_run
+    from endospore.diagnostics.dryrun.runner import dry_run
 
     try:
         with contextlib.redirect_stdout(sys.stderr if json else sys.stdout):

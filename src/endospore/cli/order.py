@@ -10,7 +10,7 @@ from cyclopts import Parameter
 
 from endospore.cli.arguments import Json
 from endospore.cli.terminal import say, say_json
-from endospore.diagnostics.order.files import check_order
+from endospore.diagnostics.order.find_logs import check_order
 
 _MOST_SHOWN = 50
 

@@ -122,17 +122,17 @@ def parameter_broadcast(
     A torch module knows its layouts and its ranks, so the other arguments can only confirm them.
     """
     from endospore.compat.strategies import get_parameter_redundancy
-    from endospore.parallel import ranks, replicas
+    from endospore.parallel import group_ops, replica_groups
 
     module = getattr(net, "module", net) if not hasattr(net, "state_dict") else net
-    if cur_rank not in (None, ranks.own_rank()):
-        raise UsageError(f"cur_rank is {cur_rank}, and this is rank {ranks.own_rank()}")
+    if cur_rank not in (None, group_ops.own_rank()):
+        raise UsageError(f"cur_rank is {cur_rank}, and this is rank {group_ops.own_rank()}")
     if layout:
-        live = replicas.redundancy(module)
+        live = replica_groups.redundancy(module)
         for name, groups in get_parameter_redundancy(layout, initial_rank).items():
             if not all(any(set(group) <= set(held) for held in live.get(name, ())) for group in groups):
                 raise UsageError(f"the layout does not say how {name!r} lies. Shard the network first.")
-    replicas.broadcast_parameters(module)
+    replica_groups.broadcast_parameters(module)
 
 
 def sync_pipeline_shared_parameters(net: Any) -> None:

@@ -13,8 +13,8 @@ from endospore.api.loading import open_selected
 from endospore.api.saving import write_contents
 from endospore.compat.conventions import value_errors
 from endospore.compat.parameters import is_module, module_tensors
-from endospore.deploy import secret
-from endospore.deploy.choosing import Choice
+from endospore.deploy import secret_file
+from endospore.deploy.choosing import LayerSelection
 from endospore.deploy.obfuscating import named_tensors
 from endospore.deploy.scrambled import Scrambled
 from endospore.errors import UnsupportedValueError, UsageError
@@ -86,7 +86,7 @@ def obfuscate_ckpt(
         raise UsageError(
             f"{source} and {target} must be folders, and target_modules or obf_config must be given"
         )
-    choice = Choice(target_modules=target_modules, obf_config=obf_config, scale=obfuscate_scale)
+    choice = LayerSelection(target_modules=target_modules, obf_config=obf_config, scale=obfuscate_scale)
     found = (path for pattern in ("*.ckpt", "*/*.ckpt") for path in sorted(source.glob(pattern)))
     files = [path for path in found if path.is_file() and not path.stem.endswith("_obf")]
     if not files:
@@ -104,7 +104,7 @@ def obfuscate_ckpt(
         if not shapes or any(stored != wanted for stored, wanted in shapes):
             raise UsageError(f"{path} lacks the layers chosen, or has them in other shapes than the network")
     # The network knows its ties, which these files do not keep.
-    by_tensor: dict[int, secret.Scramble] = {}
+    by_tensor: dict[int, secret_file.Scramble] = {}
     for name, scramble in scrambles.items():
         by_tensor.setdefault(id(live[name]), scramble)
     scrambles = {name: by_tensor[id(tensor)] for name, tensor in live.items() if id(tensor) in by_tensor}
@@ -115,7 +115,7 @@ def obfuscate_ckpt(
                 ref.name: scrambles[n] for n, ref in tensor_refs(contents.tree).items() if n in scrambles
             }
             write_contents(replace(contents, source=Scrambled(contents.source, stored)), written, Options())
-    return secret.encode(scrambles)
+    return secret_file.encode(scrambles)
 
 
 @value_errors()
@@ -133,10 +133,10 @@ def load_obf_params_into_net(
     is needed, so those are then only checked against the network.
     """
     from endospore.api import live
-    from endospore.deploy.hooks import attach
     from endospore.deploy.outputs import OutputHooks, operands
+    from endospore.deploy.unscrambling import attach
 
-    choice = Choice(target_modules=target_modules, obf_config=obf_config)
+    choice = LayerSelection(target_modules=target_modules, obf_config=obf_config)
     tensors = named_tensors(live.capture(network))
     steps = choice.output_steps(tensors)
     if obf_config is not None and not steps:
@@ -161,7 +161,7 @@ def load_obf_params_into_net(
         elif metadata is not ours and not (isinstance(metadata, Mapping) and metadata == ours):
             if theirs is not None:
                 raise UsageError("this network has MindSpore's metadata already, and cannot take a secret")
-            attach(network, secret.decode(metadata, "obf_metadata"), origin="obf_metadata")
+            attach(network, secret_file.decode(metadata, "obf_metadata"), origin="obf_metadata")
             ours = metadata
 
     def forward(*args: Any, obf_metadata: Any = None, **kwargs: Any) -> Any:

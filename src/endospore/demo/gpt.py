@@ -9,7 +9,7 @@ from torch.nn import functional
 CONTEXT = 32
 
 
-class Block(nn.Module):
+class TransformerBlock(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
@@ -30,7 +30,7 @@ class GPT(nn.Module):
     def __init__(self, vocabulary: int, *, width: int = 96, depth: int = 2, heads: int = 4) -> None:
         super().__init__()
         self.characters, self.places = nn.Embedding(vocabulary, width), nn.Embedding(CONTEXT, width)
-        self.blocks = nn.Sequential(nn.Dropout(0.02), *(Block(width, heads) for _ in range(depth)))
+        self.blocks = nn.Sequential(nn.Dropout(0.02), *(TransformerBlock(width, heads) for _ in range(depth)))
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, vocabulary))
         for embedding in (self.characters, self.places):
             nn.init.normal_(embedding.weight, std=0.2)

@@ -42,7 +42,7 @@ def train(folder: Path, steps: int, kill_step: int) -> None:
             loss = cross_entropy(model(window[:, :-1]).flatten(0, 1), window[:, 1:].flatten())
             step.report(loss=loss)
             if step.number == kill_step and job.rank == 1:
-                _stand_for_the_kill(folder / "victim")
+                _wait_to_be_killed(folder / "victim")
             loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
@@ -53,7 +53,7 @@ def train(folder: Path, steps: int, kill_step: int) -> None:
         (folder / "sample.txt").write_text("".join(alphabet[code] for code in sample), encoding="utf-8")
 
 
-def _stand_for_the_kill(note: Path) -> None:
+def _wait_to_be_killed(note: Path) -> None:
     """Tell the demo whom to kill, and wait, so that the kill lands in mid-step however short the run is."""
     if not note.exists():
         note.write_text(f"{os.getpid()}\n")

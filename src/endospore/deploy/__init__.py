@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from endospore.deploy.exporting import convert, export, load
-    from endospore.deploy.hooks import attach_secret, load_obfuscated
     from endospore.deploy.obfuscating import obfuscate
     from endospore.deploy.splitting import export_split
+    from endospore.deploy.unscrambling import attach_secret, load_obfuscated
 
 __all__ = ["attach_secret", "convert", "export", "export_split", "load", "load_obfuscated", "obfuscate"]
 
 _HOMES = {
     **dict.fromkeys(("convert", "export", "load"), "exporting"),
-    **dict.fromkeys(("attach_secret", "load_obfuscated"), "hooks"),
+    **dict.fromkeys(("attach_secret", "load_obfuscated"), "unscrambling"),
     "export_split": "splitting",
     "obfuscate": "obfuscating",
 }

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeAlias
 import msgspec
 import numpy as np
 
-from endospore.deploy.secret import Scramble, random_factors, random_order
+from endospore.deploy.secret_file import Scramble, random_factors, random_order
 from endospore.errors import UsageError
 from endospore.tensors.dtypes import Array
 from endospore.tensors.tensor_source import TensorInfo
@@ -26,7 +26,7 @@ OutputSteps: TypeAlias = dict[str, list[tuple[str, str]]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Choice:
+class LayerSelection:
     """The options of `obfuscate` that decide what is done to which tensor."""
 
     layers: str | Sequence[str] | None = None
@@ -181,7 +181,7 @@ class _Metadata(_Layered):
     metadata_op: Literal["invert"] | None = None
 
 
-class _Operation(msgspec.Struct, forbid_unknown_fields=True):
+class _ObfuscationOp(msgspec.Struct, forbid_unknown_fields=True):
     name: Literal["mul", "matmul", "permuate", "permute"]
     input_x: str
     input_y: str = ""
@@ -191,14 +191,14 @@ class _Operation(msgspec.Struct, forbid_unknown_fields=True):
 
 class _Weight(_Layered):
     target: str
-    weight_obf_ops: list[_Operation]
+    weight_obf_ops: list[_ObfuscationOp]
 
 
 class _Network(_Layered):
     module: str
     target: str
     insert_new_input: list[dict[str, str]] = []
-    insert_ops: list[_Operation] = []
+    insert_ops: list[_ObfuscationOp] = []
 
 
 class _Config(msgspec.Struct, forbid_unknown_fields=True):
@@ -282,7 +282,7 @@ def _drawn(entry: _Metadata, scale: float, narrow: bool) -> Array:
 
 def _apply(
     scramble: Scramble,
-    operation: _Operation,
+    operation: _ObfuscationOp,
     expand: Callable[[str], str],
     metadata: Mapping[str, tuple[_Metadata, Array]],
 ) -> Scramble:

@@ -12,8 +12,8 @@ from torch import fx, nn
 from torch.export import ExportedProgram
 
 from endospore.api.converting import refuse_overwriting
-from endospore.deploy import files
-from endospore.deploy.archive import Note, is_archive, read_archive, write_archive
+from endospore.deploy import external_weights
+from endospore.deploy.pt2 import ExportMetadata, is_archive, read_archive, write_archive
 from endospore.errors import UnknownFormatError, UsageError
 from endospore.formats.mindspore.detect import is_mindir
 from endospore.formats.readers import HEAD_BYTES
@@ -76,7 +76,7 @@ def load(
     """
     location = locate(path)
     data = _read(location, key)
-    program, note = _archive(data, location, key, trust) if is_archive(data) else (None, Note())
+    program, note = _archive(data, location, key, trust) if is_archive(data) else (None, ExportMetadata())
     if note.tensor_size > 1:
         from endospore.pytorch.placing import bind_group
 
@@ -123,7 +123,7 @@ def convert(
     if not is_archive(data := _read(origin, key)):
         raise UnknownFormatError("only a torch.export archive can be converted", path=origin)
     program, note = _archive(data, origin, key, trust)
-    part = Note(tensor_rank=note.tensor_rank, tensor_size=note.tensor_size)
+    part = ExportMetadata(tensor_rank=note.tensor_rank, tensor_size=note.tensor_size)
     return write(program, location, chosen, target_key, external_bytes, onnx_options, part)
 
 
@@ -206,7 +206,7 @@ def write(
     key: bytes | None,
     external_bytes: float,
     onnx_options: Mapping[str, Any] | None,
-    note: Note = Note(),  # noqa: B008 (it is frozen)
+    note: ExportMetadata = ExportMetadata(),  # noqa: B008 (it is frozen)
 ) -> list[str]:
     if format == "pt2":
         return list(map(str, write_archive(program, location, key, external_bytes, note)))
@@ -222,7 +222,7 @@ def _read(location: Location, key: bytes | None) -> bytearray:
         check_key(key)
     if location.name.lower().endswith((".mindir", ".air")):
         raise UnknownFormatError(_NO_MINDIR, path=location)
-    data = files.read_all(location, key)
+    data = external_weights.read_all(location, key)
     if is_mindir(bytes(data[:HEAD_BYTES])):
         raise UnknownFormatError(_NO_MINDIR, path=location)
     return data
@@ -230,7 +230,7 @@ def _read(location: Location, key: bytes | None) -> bytearray:
 
 def _archive(
     data: bytearray, location: Location, key: bytes | None, trust: bool
-) -> tuple[ExportedProgram, Note]:
+) -> tuple[ExportedProgram, ExportMetadata]:
     if key is None and not trust:
         raise UsageError(
             f"loading {location} can run any code in it, as unpickling does. Pass trust=True if you know "

@@ -16,9 +16,9 @@ from endospore.api.converting import refuse_overwriting
 from endospore.api.loading import open_selected
 from endospore.api.saving import write_contents
 from endospore.checkpoint.selection import Select, Selection
-from endospore.deploy.choosing import Choice
+from endospore.deploy.choosing import LayerSelection
 from endospore.deploy.scrambled import Scrambled
-from endospore.deploy.secret import Scramble, write_secret
+from endospore.deploy.secret_file import Scramble, write_secret
 from endospore.errors import UsageError
 from endospore.formats import catalog
 from endospore.formats.huggingface.companions import companions
@@ -72,7 +72,7 @@ def obfuscate(
 
         obfuscate("gpt2", "gpt2-shipped", secret="gpt2.secret", layers="*.mlp.*")
     """
-    choice = Choice(
+    choice = LayerSelection(
         layers=layers,
         count=count,
         scale=scale,

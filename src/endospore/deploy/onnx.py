@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from endospore.deploy import files
+from endospore.deploy import external_weights
 from endospore.errors import CorruptCheckpointError, UsageError
 from endospore.storage.cipher import create_file
 from endospore.storage.location import Location
@@ -48,7 +48,7 @@ def write_onnx(
         if value.const_value is not None
     ]
     external = sum(tensor.nbytes for _, tensor in weights) > min(external_bytes, MAX_GRAPH_BYTES)
-    with files.replacing(location, "data") as beside:
+    with external_weights.replacing(location, "data") as beside:
         if external:
             with create_file(beside, key) as writer:
                 offset = 0
@@ -82,7 +82,7 @@ class OnnxModule(nn.Module):
                 "this is neither a torch.export archive nor ONNX", path=location
             ) from error
         names = sorted({e.value for t in graph.initializer for e in t.external_data if e.key == "location"})
-        weights = [files.read_all(files.beside(location, name), key) for name in names]
+        weights = [external_weights.read_all(external_weights.beside(location, name), key) for name in names]
         options = onnxruntime.SessionOptions()
         try:
             if names:  # from memory, so that no plain copy of encrypted weights reaches a disk

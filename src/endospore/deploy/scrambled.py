@@ -9,7 +9,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from endospore.deploy.secret import Scramble
+from endospore.deploy.secret_file import Scramble
 from endospore.errors import CheckpointError
 from endospore.tensors.dtypes import Array
 from endospore.tensors.tensor_source import Read, TensorSource, plan_reads, whole_tensor

@@ -10,13 +10,13 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from endospore.deploy.archive import Note
 from endospore.deploy.exporting import EXTERNAL_BYTES, format_for, trace, write
+from endospore.deploy.pt2 import ExportMetadata
 from endospore.errors import UsageError
 from endospore.parallel.decoders import DecoderStage
 from endospore.parallel.inputs import Signature
 from endospore.parallel.plan import Plan, Style, cut_dimension, cut_layers
-from endospore.parallel.planner import find_plan
+from endospore.parallel.plan_search import find_plan
 from endospore.parallel.stages import split
 from endospore.pytorch.placing import traced_sum
 from endospore.storage.locate import locate
@@ -70,7 +70,7 @@ def export_split(
             if rank in (None, number := at * tensor + part):
                 program = trace(_part(stage, styles, part, tensor), inputs, None, dynamic_shapes)
                 name = f"{stem}.rank{number}.{suffix}" if dot else f"{suffix}.rank{number}"
-                note = Note(tensor_rank=part, tensor_size=tensor)
+                note = ExportMetadata(tensor_rank=part, tensor_size=tensor)
                 paths += write(program, location.parent / name, chosen, key, external_bytes, None, note)
         if at + 1 < len(stages):
             with torch.no_grad():  # Only the shapes matter, and a rank's part gives a rank's shapes.

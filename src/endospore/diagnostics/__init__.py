@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from endospore.diagnostics.doctor.health import Check, Health
     from endospore.diagnostics.doctor.stress import stress_detect
-    from endospore.diagnostics.dryrun.report import DryRunReport, Traffic
-    from endospore.diagnostics.dryrun.run import dry_run
+    from endospore.diagnostics.dryrun.dryrun_report import DryRunReport, Traffic
+    from endospore.diagnostics.dryrun.runner import dry_run
     from endospore.diagnostics.dryrun.switch import is_dry_run, mock
     from endospore.diagnostics.norms import GradientNorms, LocalNorms
-    from endospore.diagnostics.order.files import check_order
-    from endospore.diagnostics.order.live import Recording, record_collectives
-    from endospore.diagnostics.order.report import OrderFinding, OrderReport
+    from endospore.diagnostics.order.find_logs import check_order
+    from endospore.diagnostics.order.order_report import OrderFinding, OrderReport
+    from endospore.diagnostics.order.recorder import Recording, record_collectives
     from endospore.diagnostics.sdc.detector import Detector, sdc_detect
     from endospore.diagnostics.sdc.findings import Corruption, SdcConfig, Verdict
     from endospore.diagnostics.sdc.replay import replay
@@ -49,13 +49,13 @@ __all__ = [
 _NAMES = {
     "doctor.health": ("Check", "Health"),
     "doctor.stress": ("stress_detect",),
-    "dryrun.report": ("DryRunReport", "Traffic"),
-    "dryrun.run": ("dry_run",),
+    "dryrun.dryrun_report": ("DryRunReport", "Traffic"),
+    "dryrun.runner": ("dry_run",),
     "dryrun.switch": ("is_dry_run", "mock"),
     "norms": ("GradientNorms", "LocalNorms"),
-    "order.files": ("check_order",),
-    "order.live": ("Recording", "record_collectives"),
-    "order.report": ("OrderFinding", "OrderReport"),
+    "order.find_logs": ("check_order",),
+    "order.recorder": ("Recording", "record_collectives"),
+    "order.order_report": ("OrderFinding", "OrderReport"),
     "sdc.detector": ("Detector", "sdc_detect"),
     "sdc.findings": ("Corruption", "SdcConfig", "Verdict"),
     "sdc.replay": ("replay",),

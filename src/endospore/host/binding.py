@@ -30,7 +30,7 @@ _ROLE_MARKS = {
     "pt_data": "loaders",
 }
 
-_usher: _Usher | None = None
+_keeper: _AffinityKeeper | None = None
 _unbound: Topology | None = None  # What this process could use before it was first bound.
 
 
@@ -75,11 +75,11 @@ def apply_from_environment() -> None:
 
 def apply(binding: Binding) -> None:
     """Bind every thread and loader process now, and those that start later as they appear."""
-    global _usher, _unbound
+    global _keeper, _unbound
     _unbound = _unbound or read_topology()
-    if _usher:
-        _usher.stop()
-    _usher = _Usher(binding)
+    if _keeper:
+        _keeper.stop()
+    _keeper = _AffinityKeeper(binding)
 
 
 def _use_threads(count: int) -> None:
@@ -88,13 +88,13 @@ def _use_threads(count: int) -> None:
         torch.set_num_threads(count)
 
 
-class _Usher:
+class _AffinityKeeper:
     """A thread starts on the CPUs of the one that started it, and its library names it only afterwards."""
 
     def __init__(self, binding: Binding) -> None:
         self.places = {role: set(cpus) for role, cpus in binding.roles.items()}
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._keep, name="endospore-usher", daemon=True)
+        self._thread = threading.Thread(target=self._keep, name="endospore-affinity", daemon=True)
         self._sweep(everyone=True)
         if any(cpus != self.places["main"] for cpus in self.places.values()):
             self._thread.start()
@@ -135,11 +135,11 @@ def _tasks_of(process: str) -> list[Path]:
 
 
 def _in_forked_child() -> None:
-    global _usher
-    if _usher:
+    global _keeper
+    if _keeper:
         with contextlib.suppress(OSError):
-            os.sched_setaffinity(0, _usher.places["loaders"])
-    _usher = None
+            os.sched_setaffinity(0, _keeper.places["loaders"])
+    _keeper = None
 
 
 if hasattr(os, "register_at_fork"):

@@ -18,7 +18,7 @@ STANDBY_VARIABLE = "ENDOSPORE_STANDBY"
 
 #: By a library's module: the function of ours to call once that has been imported.
 _ATTACHMENTS = {
-    "transformers.training_args": "endospore.integrations.hf.group:attach",
+    "transformers.training_args": "endospore.integrations.hf.process_group:attach",
     "transformers.trainer": "endospore.integrations.hf.attachment:attach",
     "lightning.pytorch": "endospore.integrations.lightning.attachment:attach_lightning",
     "pytorch_lightning": "endospore.integrations.lightning.attachment:attach_pytorch_lightning",

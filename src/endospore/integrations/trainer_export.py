@@ -29,7 +29,7 @@ from endospore.storage.locate import locate
 from endospore.tensors.tensor_source import Contents
 from endospore.tensors.tree import canonical
 
-#: By library: the function that takes a `Saved`, writes the library's checkpoint and returns its path.
+#: By library: the function that writes a `JobCheckpoint` in its format, and returns the path.
 _EXPORTERS = {
     "transformers": "endospore.integrations.hf.export:export",
     "lightning": "endospore.integrations.lightning.export:export",
@@ -40,7 +40,7 @@ _log = logging.getLogger("endospore")
 
 
 @dataclass(frozen=True)
-class Saved:
+class JobCheckpoint:
     """A job's checkpoint.
 
     Attributes:
@@ -103,7 +103,7 @@ def export(folder: Path) -> Path | None:
         records = [job_state.read(state, rank, size, str(path)).record for rank in range(size)]
         contents = open_selected(locate(path), Options())
         with contextlib.closing(contents.source):
-            saved = Saved(path, contents, records, recipe, folder / _PLAN / _TEMPLATE)
+            saved = JobCheckpoint(path, contents, records, recipe, folder / _PLAN / _TEMPLATE)
             written: Path = pkgutil.resolve_name(_EXPORTERS[recipe["library"]])(saved)
         discard(folder)
     _log.warning("endospore: the trainer can resume from %s", written)

@@ -32,7 +32,7 @@ _claims: list[Callable[[], bool]] = []
 
 
 @dataclass(frozen=True)
-class Training:
+class TrainerSession:
     """One call of a trainer's `train` or `fit`.
 
     Attributes:
@@ -92,7 +92,7 @@ def decline(trainer: str, reason: str) -> None:
     say(f"not attached to {trainer}, since {reason}. A death restarts every worker.")
 
 
-def objection(world_size: int) -> str | None:
+def why_unsupported(world_size: int) -> str | None:
     """Why no job can serve a trainer that has set itself up for `world_size` ranks."""
     job = open_job()
     if is_dry_run():
@@ -107,8 +107,8 @@ def objection(world_size: int) -> str | None:
 
 
 @contextlib.contextmanager
-def training(name: str, output: Path, device: torch.device) -> Iterator[Training]:
-    """Have a job for one call of a trainer, to which there is no `objection`.
+def training(name: str, output: Path, device: torch.device) -> Iterator[TrainerSession]:
+    """Have a job for one call of a trainer, to which there is no `why_unsupported`.
 
     A trainer with one worker makes no process group, so there the job lasts only as long as the block.
     """
@@ -127,16 +127,16 @@ def training(name: str, output: Path, device: torch.device) -> Iterator[Training
             job.on_close(functools.partial(trainer_export.export_or_warn, folder))
         if is_first and Environment.read().launch:
             say(f"attached to {name}: a dead worker is replaced in place. `--no-attach` leaves it alone.")
-        resized = _settle_leftovers(job, folder) if is_first else None
+        resized = _handle_earlier_state(job, folder) if is_first else None
         if job.rank == 0 and not (is_first or job.is_alone):
             (folder / _LATER).touch()
-        yield Training(job, folder, output, Path(resized) if resized else None)
+        yield TrainerSession(job, folder, output, Path(resized) if resized else None)
         job.stand_aside()
         if job.rank == 0 and not job.is_alone:
             trainer_export.discard(folder)
 
 
-def _settle_leftovers(job: AttachedJob, folder: Path) -> str | None:
+def _handle_earlier_state(job: AttachedJob, folder: Path) -> str | None:
     """Decide on the state that earlier workers left. Returns a checkpoint that has to be resumed.
 
     A new start never takes the job's own state. Nor do workers that were all restarted in a later training:

@@ -14,11 +14,11 @@ from endospore.recovery.runtime.driver import LoopOptions
 from endospore.recovery.step import Step
 
 
-class _Discarded(BaseException):
+class _StepDiscarded(BaseException):
     """Leaves the library's loop, whose step did not commit."""
 
 
-class _Restored(BaseException):
+class _StateRestored(BaseException):
     """Leaves the library's loop, whose own variables are no longer those of the state."""
 
 
@@ -83,9 +83,9 @@ class TrainerLoop:
                     body()
                     self.end_steps()
                     return
-                except _Restored:
+                except _StateRestored:
                     continue
-                except _Discarded:
+                except _StepDiscarded:
                     pass
                 except BaseException as error:
                     step, self._step = self._step, None
@@ -121,7 +121,7 @@ class TrainerLoop:
             self._step = None
             step.__exit__(None, None, None)
             if not step.committed:
-                raise _Discarded
+                raise _StepDiscarded
 
     def end_steps(self) -> None:
         """Cross the epoch's last boundary, before the library's code for the end of an epoch."""
@@ -136,5 +136,5 @@ class TrainerLoop:
         before, step = self._job.restores, next(self._steps, None)
         if self._job.restores != before:
             self._ahead = [step]
-            raise _Restored
+            raise _StateRestored
         return step

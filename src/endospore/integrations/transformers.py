@@ -35,22 +35,22 @@ from endospore.storage.locate import locate
 from endospore.storage.location import Location
 from endospore.tensors.tensor_source import Contents
 from endospore.tensors.tree import canonical
+from endospore.train.data_parallel import is_sharded
 from endospore.train.extras import needs
-from endospore.train.ranks import is_sharded
 
 with needs("transformers", "the Hugging Face trainer"):
     import transformers.trainer
     from transformers.trainer_callback import ExportableState, TrainerCallback, TrainerState
 
-    from endospore.integrations.hf import attachment, group, loop
+    from endospore.integrations.hf import attachment, loop, process_group
     from endospore.integrations.hf.export import hidden, publish
     from endospore.integrations.hf.progress import (
         POSITION_FILE,
         STATE_FILE,
         TRAINING_FILE,
         VERSION,
-        Position,
-        Progress,
+        EpochProgress,
+        ResumePosition,
         read_position,
         require_known,
     )
@@ -59,7 +59,7 @@ __all__ = ["Trainer"]
 
 _log = logging.getLogger("endospore")
 
-group.attach()
+process_group.attach()
 
 
 @dataclass
@@ -170,7 +170,7 @@ class Trainer(transformers.Trainer):
         if self.args.save_only_model:
             return {}
         drawn, run = msgspec.msgpack.encode(generators.capture()), attachment.run_of(self)
-        position = run.position_now() if run else Position([0], Progress(0), b"", drawn)
+        position = run.position_now() if run else ResumePosition([0], EpochProgress(0), b"", drawn)
         return {**self._updaters(), "positions": {self.args.process_index: msgspec.msgpack.encode(position)}}
 
     def _updaters(self) -> dict[str, Any]:

@@ -7,6 +7,6 @@
 """
 
 from endospore.opgen.document import SpecError
-from endospore.opgen.output import Changes, build, generate
+from endospore.opgen.generator import Changes, build, generate
 
 __all__ = ["Changes", "SpecError", "build", "generate"]

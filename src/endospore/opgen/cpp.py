@@ -6,10 +6,10 @@ import hashlib
 import itertools
 from collections.abc import Sequence
 
-from endospore.opgen import types
-from endospore.opgen.operators import Argument, Operator
+from endospore.opgen import value_types
+from endospore.opgen.functions import Overload
+from endospore.opgen.operators import Argument, OperatorSpec
 from endospore.opgen.schema import schema
-from endospore.opgen.spec import Overload
 
 _HEADER = """\
 #pragma once
@@ -131,7 +131,7 @@ def _registrations(namespace: str, key: str, kernels: dict[str, str]) -> str:
     return f"TORCH_LIBRARY_IMPL({namespace}, {key}, m) {{\n{lines}}}\n"
 
 
-def _declaration(operator: Operator, device: str) -> str:
+def _declaration(operator: OperatorSpec, device: str) -> str:
     """Arguments are named in comments, so that no name can be one of C++'s keywords or macros."""
     returned = [str(kind.cpp_result) for kind in operator.returned]
     result = (
@@ -145,11 +145,11 @@ def _parameter(argument: Argument) -> str:
     spelled = argument.type.cpp
     if not argument.optional:
         return spelled
-    if argument.type is types.INTS:
+    if argument.type is value_types.INTS:
         return "at::OptionalIntArrayRef"
-    if argument.type.element is types.TENSOR:
+    if argument.type.element is value_types.TENSOR:
         return "const std::optional<std::vector<at::Tensor>>&"
-    if argument.type.element is types.NUMBER:
+    if argument.type.element is value_types.NUMBER:
         return "const std::optional<std::vector<at::Scalar>>&"
     bare = spelled.removeprefix("const ").removesuffix("&")
     return f"std::optional<{bare}>" if bare == spelled else f"const std::optional<{bare}>&"

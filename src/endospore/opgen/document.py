@@ -66,12 +66,12 @@ class Faults:
 
 
 @dataclass(frozen=True, slots=True)
-class Node:
+class YamlNode:
     """A scalar, a list or a mapping, with its file. `key` is the node that names it in its mapping."""
 
     yaml: Any
     path: Path
-    key: Node | None = None
+    key: YamlNode | None = None
 
     @property
     def place(self) -> str:
@@ -81,9 +81,9 @@ class Node:
     def _line(self) -> int:
         return int((self.key or self).yaml.start_mark.line) + 1
 
-    def beside(self, text: str) -> Node:
+    def beside(self, text: str) -> YamlNode:
         """A text at this node's place."""
-        return Node(yaml.ScalarNode("str", text, self.yaml.start_mark), self.path, self.key)
+        return YamlNode(yaml.ScalarNode("str", text, self.yaml.start_mark), self.path, self.key)
 
     def error(self, message: str) -> SpecError:
         return SpecError(message, path=self.path, line=self._line)
@@ -96,22 +96,22 @@ class Node:
     def is_quoted(self) -> bool:
         return bool(getattr(self.yaml, "style", None))
 
-    def entries(self) -> dict[str, Node]:
+    def entries(self) -> dict[str, YamlNode]:
         if self.yaml.tag.endswith(":null"):
             return {}
         if not isinstance(self.yaml, yaml.MappingNode):
             raise self.error(f"{self._what} must be a mapping of keys to values")
-        found: dict[str, Node] = {}
+        found: dict[str, YamlNode] = {}
         for key, value in self.yaml.value:
-            label = Node(key, self.path)
+            label = YamlNode(key, self.path)
             if label.text() in found:
                 raise label.error(
                     f"{label.text()!r:.80} is given twice; first at {found[label.text()].place}"
                 )
-            found[label.text()] = Node(value, self.path, label)
+            found[label.text()] = YamlNode(value, self.path, label)
         return found
 
-    def fields(self, allowed: Collection[str], required: Collection[str] = ()) -> dict[str, Node]:
+    def fields(self, allowed: Collection[str], required: Collection[str] = ()) -> dict[str, YamlNode]:
         found = self.entries()
         for key, value in found.items():
             if key not in allowed:
@@ -120,9 +120,9 @@ class Node:
             raise self.error(f"{self._what} needs the key {absent[0]!r}")
         return found
 
-    def items(self) -> list[Node]:
+    def items(self) -> list[YamlNode]:
         """The items of a list. Anything else is a list of one."""
-        return [Node(item, self.path) for item in self.yaml.value] if self.is_list else [self]
+        return [YamlNode(item, self.path) for item in self.yaml.value] if self.is_list else [self]
 
     def text(self) -> str:
         if not isinstance(self.yaml, yaml.ScalarNode):
@@ -171,7 +171,7 @@ def suggestion(word: str, choices: Collection[str]) -> str:
     return f"Did you mean {close[0]!r}?" if close else f"The choices are: {', '.join(sorted(choices)):.400}."
 
 
-def read(path: Path) -> list[Node]:
+def read(path: Path) -> list[YamlNode]:
     """The documents of a file."""
     try:
         if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
@@ -189,7 +189,7 @@ def read(path: Path) -> list[Node]:
                     path=path,
                     line=getattr(event.start_mark, "line", 0) + 1,
                 )
-        return [Node(document, path) for document in yaml.compose_all(data, _Loader)]
+        return [YamlNode(document, path) for document in yaml.compose_all(data, _Loader)]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = " ".join(filter(None, [error.problem, error.context]))

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from endospore.opgen import types
-from endospore.opgen.document import Node, is_import_path, suggestion
-from endospore.opgen.types import Type
+from endospore.opgen import value_types
+from endospore.opgen.document import YamlNode, is_import_path, suggestion
+from endospore.opgen.value_types import Type
 
 #: MindSpore's names for devices and torch's, and the dispatch key of each.
 DEVICES = {"CPU": "CPU", "GPU": "CUDA", "CUDA": "CUDA", "Ascend": "PrivateUse1", "PrivateUse1": "PrivateUse1"}
@@ -53,7 +53,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Operator:
+class OperatorSpec:
     name: str
     arguments: tuple[Argument, ...]
     results: tuple[Result, ...]
@@ -67,7 +67,7 @@ class Operator:
     without_kernel: frozenset[str]
     #: The name of its function if no API file uses it, or None for no function.
     function: str | None
-    node: Node
+    node: YamlNode
 
     @property
     def returned(self) -> list[Type]:
@@ -77,7 +77,9 @@ class Operator:
     @property
     def can_be_native(self) -> bool:
         """Autograd knows a view only from Python, and a kernel is chosen by its tensors' device."""
-        return not self.is_view and any(types.TENSOR in (a.type, a.type.element) for a in self.arguments)
+        return not self.is_view and any(
+            value_types.TENSOR in (a.type, a.type.element) for a in self.arguments
+        )
 
     @property
     def is_deprecated(self) -> bool:
@@ -88,12 +90,15 @@ class Operator:
         return self.kernels.get(device, f"{self.name}_{device.lower()}")
 
 
-def parse_operator(name: str, node: Node) -> Operator:
+def parse_operator(name: str, node: YamlNode) -> OperatorSpec:
     fields = node.fields(_OPERATOR_KEYS, required=("args", "returns"))
     arguments = {key: _argument(key, value) for key, value in fields["args"].entries().items()}
 
-    def mutate(place: Node, key: str) -> str:
-        if key not in arguments or types.TENSOR not in (arguments[key].type, arguments[key].type.element):
+    def mutate(place: YamlNode, key: str) -> str:
+        if key not in arguments or value_types.TENSOR not in (
+            arguments[key].type,
+            arguments[key].type.element,
+        ):
             raise place.error(f"{key!r:.80} is not among the operator's tensor arguments")
         arguments[key] = replace(arguments[key], mutated=True, casts=())
         return key
@@ -101,7 +106,7 @@ def parse_operator(name: str, node: Node) -> Operator:
     results = []
     for value in fields["returns"].entries().values():
         result = value.fields(("dtype", "inplace", "type_cast"), required=("dtype",))
-        if (kind := types.named(result["dtype"])).cpp_result is None:
+        if (kind := value_types.named(result["dtype"])).cpp_result is None:
             raise result["dtype"].error(f"an operator cannot return a {kind.name}")
         results.append(
             Result(kind, mutate(place, place.text()) if (place := result.get("inplace")) else None)
@@ -113,10 +118,10 @@ def parse_operator(name: str, node: Node) -> Operator:
     function = _fields(fields, "function", "name", "disable")
     is_view = _flag(fields, "view")
     if is_view and (
-        not arguments or next(iter(arguments.values())).type is not types.TENSOR or len(results) != 1
+        not arguments or next(iter(arguments.values())).type is not value_types.TENSOR or len(results) != 1
     ):
         raise fields["view"].error("a view takes a tensor as its first argument, and has one result")
-    return Operator(
+    return OperatorSpec(
         name=node.name(name),
         arguments=tuple(arguments.values()),
         results=tuple(results),
@@ -136,32 +141,32 @@ def parse_operator(name: str, node: Node) -> Operator:
     )
 
 
-def _fields(fields: dict[str, Node], key: str, *allowed: str) -> dict[str, Node]:
+def _fields(fields: dict[str, YamlNode], key: str, *allowed: str) -> dict[str, YamlNode]:
     return fields[key].fields(allowed) if key in fields else {}
 
 
-def _flag(fields: dict[str, Node], key: str) -> bool:
+def _flag(fields: dict[str, YamlNode], key: str) -> bool:
     return key in fields and fields[key].flag()
 
 
-def _argument(name: str, node: Node) -> Argument:
+def _argument(name: str, node: YamlNode) -> Argument:
     fields = node.fields(
         ("dtype", "default", "type_cast", "arg_handler", *_FOREIGN_ARGUMENT), required=("dtype",)
     )
-    kind, handler = types.named(fields["dtype"]), None
+    kind, handler = value_types.named(fields["dtype"]), None
     if place := fields.get("arg_handler"):
         handler = place.text()
-        if handler in types.RETYPING:
-            kind, handler = types.RETYPING[handler], None
-        elif handler in types.REPEATING and kind is not types.INTS:
+        if handler in value_types.RETYPING:
+            kind, handler = value_types.RETYPING[handler], None
+        elif handler in value_types.REPEATING and kind is not value_types.INTS:
             raise place.error(f"{handler} gives a tuple[int], and {name!r:.80} is a {kind.name}")
-        elif handler not in types.REPEATING and not ("." in handler and is_import_path(handler)):
-            hint = suggestion(handler, [*types.RETYPING, *types.REPEATING])
+        elif handler not in value_types.REPEATING and not ("." in handler and is_import_path(handler)):
+            hint = suggestion(handler, [*value_types.RETYPING, *value_types.REPEATING])
             raise place.error(f"unknown handler {handler!r:.80}. {hint} One of your own needs a dotted path.")
     casts: dict[Type, None] = {}
     for word in fields["type_cast"].words() if "type_cast" in fields else ():
-        if (source := types.named(fields["type_cast"], word)) is not kind:
-            if types.conversion(source, kind) is None:
+        if (source := value_types.named(fields["type_cast"], word)) is not kind:
+            if value_types.conversion(source, kind) is None:
                 raise fields["type_cast"].error(f"a {source.name} cannot be cast to a {kind.name}")
             casts[source] = None
     argument = Argument(node.name(name), kind, tuple(casts), handler, REQUIRED)
@@ -170,14 +175,18 @@ def _argument(name: str, node: Node) -> Argument:
     )
 
 
-def _default(node: Node, argument: Argument) -> Any:
+def _default(node: YamlNode, argument: Argument) -> Any:
     """A default as a caller would pass it: before any cast or handler."""
-    kind, own_handler = argument.type, argument.handler not in (None, *types.REPEATING)
-    value = types.literal(node, kind)
-    if not argument.handler and types.FLOAT in (kind, kind.element):
-        items = [float(v) if types.INT.holds(v) else v for v in (value if type(value) is tuple else [value])]
+    kind, own_handler = argument.type, argument.handler not in (None, *value_types.REPEATING)
+    value = value_types.literal(node, kind)
+    if not argument.handler and value_types.FLOAT in (kind, kind.element):
+        items = [
+            float(v) if value_types.INT.holds(v) else v for v in (value if type(value) is tuple else [value])
+        ]
         value = tuple(items) if type(value) is tuple else items[0]
-    accepted = [kind, *argument.casts, *[types.INT] * (argument.handler in types.REPEATING)]
-    if value is None or any(one.holds(value) for one in (types.TYPES.values() if own_handler else accepted)):
+    accepted = [kind, *argument.casts, *[value_types.INT] * (argument.handler in value_types.REPEATING)]
+    if value is None or any(
+        one.holds(value) for one in (value_types.TYPES.values() if own_handler else accepted)
+    ):
         return value
     raise node.error(f"the default {value!r:.80} does not suit {argument.name!r}, which is a {kind.name}")

@@ -9,11 +9,11 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from endospore.opgen import types
+from endospore.opgen import value_types
+from endospore.opgen.functions import Function, Overload
 from endospore.opgen.operators import REQUIRED, Argument
 from endospore.opgen.schema import schema, schema_defaults
-from endospore.opgen.spec import Function, Overload
-from endospore.opgen.types import Type, source_of
+from endospore.opgen.value_types import Type, source_of
 
 _PREAMBLE = '''\
 """The operators of `torch.ops.{namespace}`, as functions."""
@@ -183,8 +183,8 @@ def _body(form: _Form, handle: str, *, reports: bool) -> list[str]:
 def _steps(argument: Argument, function: str, otherwise: str) -> Iterator[str]:
     """Handle, check and cast one argument."""
     name, kind = argument.name, argument.type
-    if argument.handler in types.REPEATING:
-        count, long = types.REPEATING[argument.handler]
+    if argument.handler in value_types.REPEATING:
+        count, long = value_types.REPEATING[argument.handler]
         yield f"{name} = _runtime.repeated({name}, {count}, {long})"
     elif argument.handler:
         home, _, handler = argument.handler.rpartition(".")
@@ -193,14 +193,14 @@ def _steps(argument: Argument, function: str, otherwise: str) -> Iterator[str]:
     yield f"if not ({kind.test.format(name)}):"
     for at, source in enumerate(argument.casts):
         yield f"    {'elif' if at else 'if'} {source.test.format(name)}:"
-        yield f"        {name} = {str(types.conversion(source, kind)).format(name)}"
+        yield f"        {name} = {str(value_types.conversion(source, kind)).format(name)}"
     yield from ["    else:", f"        {otherwise}"] if argument.casts else [f"    {otherwise}"]
 
 
 def _annotation(argument: Argument) -> str:
-    if argument.handler and argument.handler not in types.REPEATING:
+    if argument.handler and argument.handler not in value_types.REPEATING:
         return "Any"
-    kinds = [argument.type, *argument.casts, *[types.INT] * bool(argument.handler)]
+    kinds = [argument.type, *argument.casts, *[value_types.INT] * bool(argument.handler)]
     return " | ".join(dict.fromkeys([*(kind.annotation for kind in kinds), *["None"] * argument.optional]))
 
 

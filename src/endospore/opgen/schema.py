@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from endospore.opgen import types
+from endospore.opgen import value_types
+from endospore.opgen.functions import Overload
 from endospore.opgen.operators import REQUIRED, Argument
-from endospore.opgen.spec import Overload
 
 _PLAIN_TEXT = re.compile(r"[A-Za-z0-9_ .+-]*")
 
@@ -47,7 +47,11 @@ def _is_plain(argument: Argument) -> bool:
     value = argument.default
     if value is None or value is REQUIRED:
         return value is None
-    if argument.handler or not argument.type.holds(value) or argument.type.element not in (None, types.INT):
+    if (
+        argument.handler
+        or not argument.type.holds(value)
+        or argument.type.element not in (None, value_types.INT)
+    ):
         return False
     if type(value) is str:
         return bool(_PLAIN_TEXT.fullmatch(value))

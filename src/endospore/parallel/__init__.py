@@ -7,14 +7,14 @@ loss = parallel.step(inputs, target=labels)
 """
 
 from endospore.parallel.config import ParallelConfig
+from endospore.parallel.deduplicated_load import load_deduplicated
 from endospore.parallel.layout import Layout
-from endospore.parallel.loading import load_deduplicated
 from endospore.parallel.model import ParallelModel, parallelize
 from endospore.parallel.plan import Plan
-from endospore.parallel.planner import Costs, find_plan
-from endospore.parallel.replicas import broadcast_parameters, redundancy
+from endospore.parallel.plan_search import Costs, find_plan
+from endospore.parallel.replica_groups import broadcast_parameters, redundancy
 from endospore.parallel.sharding import shard
-from endospore.parallel.strategy import save_strategy
+from endospore.parallel.strategy_file import save_strategy
 
 __all__ = [
     "Costs",

@@ -40,7 +40,7 @@ def shallow_copy(module: nn.Module) -> nn.Module:
 
 
 @dataclass
-class _Flow:
+class _StageState:
     """What the stand-ins of one stage share while it runs."""
 
     #: The hidden state that the stage has received, and once its own blocks have run, the one to send.
@@ -53,7 +53,7 @@ class _Flow:
 class _StandIn(nn.Module):
     """In the place of another stage's layer, with that layer's plain attributes."""
 
-    def __init__(self, layer: nn.Module, flow: _Flow) -> None:
+    def __init__(self, layer: nn.Module, flow: _StageState) -> None:
         super().__init__()
         plain = {k: v for k, v in vars(layer).items() if isinstance(v, str | int | float) and k[0] != "_"}
         vars(self).update(plain, **{PARTIAL: True})
@@ -96,7 +96,7 @@ class DecoderStage(nn.Module):
     The last stage returns the model's one output as a tensor, which `as_output` wraps as the model would.
     """
 
-    def __init__(self, model: nn.Module, flow: _Flow, first: bool, output: _Output) -> None:
+    def __init__(self, model: nn.Module, flow: _StageState, first: bool, output: _OutputForm) -> None:
         super().__init__()
         # The two share their members, so this has the model's names and sees what replaces its layers.
         vars(self).update({key: vars(model)[key] for key in ("_modules", "_parameters", "_buffers")})
@@ -124,13 +124,13 @@ class DecoderStage(nn.Module):
 
 
 @dataclass(frozen=True)
-class _Output:
+class _OutputForm:
     kind: type
     #: The one key that it has, unless it is a tensor.
     field: str | None
 
 
-class Decoder:
+class DecoderSplitter:
     """A model as the layers before its list of blocks, those blocks, and the layers after them."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -164,7 +164,7 @@ class Decoder:
 
     def stage(self, start: int, stop: int) -> DecoderStage:
         """The stage that has these blocks. The first and the last also have the layers around them."""
-        flow, replaced = _Flow(tupled=self._tupled), dict[str, nn.Module]()
+        flow, replaced = _StageState(tupled=self._tupled), dict[str, nn.Module]()
         for at, (name, block) in enumerate(self.blocks.items()):
             if not start <= at < stop:
                 replaced[name] = (_EarlierBlock if at < start else _LaterBlock)(block, flow)
@@ -193,14 +193,14 @@ class Decoder:
                 twin.add_module(key, replaced[inner] if inner in replaced else other(child))
         return twin
 
-    def _probe(self) -> tuple[set[str], _Output]:
+    def _probe(self) -> tuple[set[str], _OutputForm]:
         """Run a copy that has no weights on a few tokens, to see that only the hidden state links the blocks.
 
         Returns the names of the layers that come before the blocks, and the form of the output.
         """
         config: Any = next(module.config for module in self._model.modules() if is_pretrained(module))
         flow, called = (
-            _Flow(torch.zeros(2, 3, config.hidden_size, device="cpu"), tupled=self._tupled),
+            _StageState(torch.zeros(2, 3, config.hidden_size, device="cpu"), tupled=self._tupled),
             list[str](),
         )
         replaced: dict[str, nn.Module] = {n: _OuterLayer(layer, flow) for n, layer in self._outer.items()}
@@ -227,11 +227,11 @@ class Decoder:
         if not {*called[:first]}.isdisjoint(called[first:]):
             raise ValueError("it calls one layer both before its blocks and after them")
         if isinstance(output, torch.Tensor):
-            return {*called[:first]}, _Output(torch.Tensor, None)
+            return {*called[:first]}, _OutputForm(torch.Tensor, None)
         if not isinstance(output, Mapping) or len(output) != 1:
             found = list(output) if isinstance(output, Mapping) else type(output).__name__
             raise ValueError(f"it returns {found}, and only one tensor can leave the last stage")
-        return {*called[:first]}, _Output(type(output), next(iter(output)))
+        return {*called[:first]}, _OutputForm(type(output), next(iter(output)))
 
     def _refusal(self, reason: str) -> UsageError:
         return UsageError(

@@ -13,7 +13,7 @@ from torch import nn
 from endospore.errors import UsageError
 from endospore.pytorch.state import dtensor, training
 from endospore.pytorch.state.tensors import FROM_TORCH
-from endospore.pytorch.tracing.recording import Write, recording
+from endospore.pytorch.tracing.recording import InitOp, recording
 from endospore.tensors.region import regions_of_span
 from endospore.tensors.tensor_source import whole_tensor
 
@@ -56,7 +56,7 @@ class Initializer:
         first_names = {id(tensor): name for name, tensor in deferred.items()}
         # What a checkpoint will fill needs no values now.
         loadable = set() if init else model.state_dict().keys()
-        self._recipes: dict[str, tuple[str, list[Write]]] = {}
+        self._recipes: dict[str, tuple[str, list[InitOp]]] = {}
         undecided = []
         for name, tensor in named_tensors(model, every_name=True):
             if tensor.is_meta:
@@ -88,7 +88,7 @@ class Initializer:
                 setattr(*owner(module, name), made[id(tensor)])
         module.to(device)
 
-    def _fill(self, tensor: torch.Tensor, name: str, writes: list[Write]) -> None:
+    def _fill(self, tensor: torch.Tensor, name: str, writes: list[InitOp]) -> None:
         dtype, shape = FROM_TORCH[tensor.dtype], tuple(tensor.shape)
         held = (
             dtensor.layout(tensor, dtype, name) if dtensor.is_dtensor(tensor) else whole_tensor(dtype, shape)
@@ -107,7 +107,7 @@ class Initializer:
                     part.copy_(values[common.relative_to(region).index])
 
     def _block(
-        self, name: str, writes: list[Write], first: int, stop: int, dtype: torch.dtype
+        self, name: str, writes: list[InitOp], first: int, stop: int, dtype: torch.dtype
     ) -> torch.Tensor:
         digest = hashlib.sha256(f"{self._seed} {name} {first}".encode()).digest()
         generator = torch.Generator().manual_seed(int.from_bytes(digest[:7]))

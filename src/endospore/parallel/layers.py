@@ -16,9 +16,9 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 from endospore.parallel.config import ParallelConfig
+from endospore.parallel.group_ops import buckets
 from endospore.parallel.initial import owner
 from endospore.parallel.plan import Style
-from endospore.parallel.ranks import buckets
 
 
 def cut_tensors(model: nn.Module, styles: Mapping[str, Style], mesh: DeviceMesh) -> None:

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, distribute_tensor
 
 from endospore.errors import UsageError
-from endospore.parallel import ranks
+from endospore.parallel import group_ops
 from endospore.pytorch.placing import shard_of_groups
 
 #: The name of an axis that lies within each rank. It must be the last.
@@ -103,8 +103,8 @@ class Layout:
 
     def mesh(self, device_type: str | None = None) -> DeviceMesh:
         """The grid as a mesh. Every rank must make the first call for a grid; later ones are local."""
-        kind = device_type or ranks.default_device().type
-        return ranks.once((kind, *self._axes.items(), self.rank_list), lambda: self._make_mesh(kind))
+        kind = device_type or group_ops.default_device().type
+        return group_ops.once((kind, *self._axes.items(), self.rank_list), lambda: self._make_mesh(kind))
 
     def distribute(self, tensor: torch.Tensor) -> DTensor:
         """Keep this rank's part of a tensor that every rank has whole, or move the parts of a DTensor."""
@@ -135,7 +135,7 @@ class Layout:
         return self.dimensions
 
     def _make_mesh(self, kind: str) -> DeviceMesh:
-        names, shape, world = tuple(self._axes), tuple(self._axes.values()), ranks.world_size()
+        names, shape, world = tuple(self._axes), tuple(self._axes.values()), group_ops.world_size()
         if self.rank_list is not None:
             grid = np.reshape(self.rank_list, shape)
             # A process group sorts its ranks, so parts would be gathered in another order than they lie in.

@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from endospore.errors import UsageError
-from endospore.parallel import layers, ranks
+from endospore.parallel import group_ops, layers
 from endospore.parallel.config import ParallelConfig
 from endospore.parallel.initial import Init, Initializer, named_tensors
 from endospore.parallel.inputs import flatten
@@ -47,8 +47,8 @@ def parallelize(
         parallel = parallelize(model, ParallelConfig(tensor=2, plan=plan), loss_fn=cross_entropy)
         optimizer = torch.optim.AdamW(parallel.module.parameters())
     """
-    config, size = config or ParallelConfig(), ranks.world_size()
-    grid, device = config.grid(size), ranks.default_device() if device is None else torch.device(device)
+    config, size = config or ParallelConfig(), group_ops.world_size()
+    grid, device = config.grid(size), group_ops.default_device() if device is None else torch.device(device)
     if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
         raise UsageError("this model is sharded already. Build it again, and move its state by a checkpoint.")
     styles = {} if config.plan is None else cut_layers(config.plan, model, config.tensor)
@@ -63,9 +63,9 @@ def parallelize(
             f"the parameter {scalars[0]!r} is a scalar, which FSDP refuses. Give it the shape (1,)."
         )
     if config.broadcast:
-        ranks.send_weights([tensor for _, tensor in named_tensors(model) if not tensor.is_meta], 0, None)
+        group_ops.send_weights([tensor for _, tensor in named_tensors(model) if not tensor.is_meta], 0, None)
     axes = {axis: length for axis, length in grid.items() if length > 1 or axis == "shard"}
-    mesh = ranks.once(
+    mesh = group_ops.once(
         (device.type, *axes.items(), None),
         lambda: init_device_mesh(device.type, tuple(axes.values()), mesh_dim_names=tuple(axes)),
     )
@@ -104,8 +104,8 @@ class ParallelModel:
         loss_fn: LossFn | None,
     ) -> None:
         self.module, self.config, self.mesh = module, config, mesh
-        self.data_size = ranks.world_size() // (config.pipeline * config.tensor)
-        self.data_rank = ranks.own_rank() // config.tensor % self.data_size
+        self.data_size = group_ops.world_size() // (config.pipeline * config.tensor)
+        self.data_rank = group_ops.own_rank() // config.tensor % self.data_size
         self._pipeline, self._loss_fn = pipeline, loss_fn
 
     def step(self, *inputs: torch.Tensor, target: torch.Tensor, **named: Any) -> torch.Tensor:

@@ -16,13 +16,13 @@ from torch.distributed import pipelining
 from torch.distributed.device_mesh import DeviceMesh
 
 from endospore.errors import UsageError
-from endospore.parallel import ranks
+from endospore.parallel import group_ops
 from endospore.parallel.config import ParallelConfig
 from endospore.parallel.decoders import PARTIAL, DecoderStage
 from endospore.parallel.initial import owner
 from endospore.parallel.inputs import Signature
 from endospore.parallel.layers import run_forward
-from endospore.parallel.stages import Binder, attach, order_like, split
+from endospore.parallel.stages import InputBinder, attach, order_like, split
 from endospore.pytorch.state.training import local
 
 _SCHEDULES: dict[str, Any] = {
@@ -60,18 +60,20 @@ class Pipeline:
         lines = mesh.mesh.reshape(config.pipeline, -1).T.tolist()  # the ranks of each pipeline
         forth = list(range(config.pipeline))
         places = forth + (forth[::-1] if config.schedule == "zero_bubble_v" else forth)
-        line = next(line for line in lines if ranks.own_rank() in line)
+        line = next(line for line in lines if group_ops.own_rank() in line)
         self._ranks = [line[place] for place in places[: config.stages]]
         stages = split(model, config.stages, config.cuts)
-        self._binder = Binder(model, stages, config.cuts)
-        self.stages = {at: stage for at, stage in enumerate(stages) if self._ranks[at] == ranks.own_rank()}
+        self._binder = InputBinder(model, stages, config.cuts)
+        self.stages = {
+            at: stage for at, stage in enumerate(stages) if self._ranks[at] == group_ops.own_rank()
+        }
         self._ties: list[_Tie] = []
         for name, users in _shared_parameters(stages).items():
             for earlier, later in itertools.combinations(users, 2):
                 if places[earlier] == places[later]:
                     _make_shadow(stages[later], stages[earlier], name)
             holders = list(dict.fromkeys(self._ranks[at] for at in users))
-            for group in ranks.own_groups({line[places[at]] for at in users} for line in lines).values():
+            for group in group_ops.own_groups({line[places[at]] for at in users} for line in lines).values():
                 self._ties.append(_Tie(name, [at for at in users if at in self.stages], holders, group))
 
     def module(self, model: nn.Module) -> nn.Module:
@@ -133,7 +135,7 @@ class Pipeline:
     def sync_tied_weights(self) -> None:
         for tie, weight, _ in self._tied():
             if len(tie.ranks) > 1:
-                ranks.send_weights([local(weight).detach()], tie.ranks[0], tie.group)
+                group_ops.send_weights([local(weight).detach()], tie.ranks[0], tie.group)
 
     def copies(self) -> dict[int, int]:
         """How many ranks of the pipeline have each tied parameter, by its `id`."""
@@ -187,7 +189,7 @@ class Pipeline:
 
     def _from_rank(self, rank: int, value: Any) -> Any:
         """A tensor or a tuple of them, which only `rank` has so far."""
-        mine = rank == ranks.own_rank()
+        mine = rank == group_ops.own_rank()
         tensors = [value] if isinstance(value, torch.Tensor) else value if mine else []
         if not isinstance(tensors, tuple | list) or not all(isinstance(t, torch.Tensor) for t in tensors):
             raise UsageError(f"a stage must return a tensor or a tuple of them, not a {type(value).__name__}")

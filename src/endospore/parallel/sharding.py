@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from endospore.errors import UsageError
-from endospore.parallel import ranks
+from endospore.parallel import group_ops
 from endospore.parallel.initial import Init, Initializer, owner
 from endospore.parallel.layout import Layout
 
@@ -78,7 +78,9 @@ def shard(
 
 
 def _refuse(grid: Layout, *args: Any, **kwargs: Any) -> None:
-    raise UsageError(f"only the ranks {grid.rank_list} of the layout can call this, not {ranks.own_rank()}")
+    raise UsageError(
+        f"only the ranks {grid.rank_list} of the layout can call this, not {group_ops.own_rank()}"
+    )
 
 
 def _grid(strategies: Sequence[Strategy]) -> Layout:
@@ -88,7 +90,7 @@ def _grid(strategies: Sequence[Strategy]) -> Layout:
         raise UsageError(f"the layouts of one call must share a grid; got {sorted(map(repr, grids))}")
     if grids:
         return grids.pop()
-    factors, rest = list[int](), ranks.world_size()
+    factors, rest = list[int](), group_ops.world_size()
     while rest > 1 or not factors:
         factors.append(next((n for n in range(2, rest + 1) if rest % n == 0), 1))
         rest //= factors[-1]
@@ -142,7 +144,7 @@ def _shard_parameters(module: nn.Module, plan: dict[str, Strategy], grid: Layout
         layout.check(parameters[name].shape)
         if layouts.setdefault(id(parameters[name]), layout) != layout:
             raise UsageError(f"{name!r} is tied to a parameter with another layout")
-    device, made = ranks.default_device(), {}
+    device, made = group_ops.default_device(), {}
     for name, parameter in parameters.items():
         if isinstance(parameter, DTensor) and id(parameter) not in layouts:
             continue  # an inner module has been sharded already

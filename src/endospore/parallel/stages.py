@@ -13,7 +13,7 @@ import torch
 from torch import fx, nn
 
 from endospore.errors import UsageError
-from endospore.parallel.decoders import Decoder, DecoderStage, is_pretrained, shallow_copy
+from endospore.parallel.decoders import DecoderSplitter, DecoderStage, is_pretrained, shallow_copy
 from endospore.parallel.initial import named_tensors
 from endospore.parallel.inputs import Signature
 from endospore.parallel.layers import parameter_bytes, repeated
@@ -26,7 +26,7 @@ _CONSTANTS = (bool, int, float, str, type(None))
 def split(model: nn.Module, count: int, cuts: Sequence[str] | None = None) -> list[nn.Module]:
     """Each stage takes what the one before it returns, a tuple of tensors. They share the model's layers.
 
-    The first takes the model's required inputs. `Binder` changes that.
+    The first takes the model's required inputs. `InputBinder` changes that.
     """
     try:
         stages = _decoder(model, count, cuts) if is_pretrained(model) else _traced(model, count, cuts)
@@ -40,7 +40,7 @@ def split(model: nn.Module, count: int, cuts: Sequence[str] | None = None) -> li
     return stages
 
 
-class Binder:
+class InputBinder:
     """Makes stages take other inputs, such as keywords. It holds no weights of the model."""
 
     def __init__(self, model: nn.Module, stages: Sequence[nn.Module], cuts: Sequence[str] | None) -> None:
@@ -113,7 +113,7 @@ def _weightless(module: nn.Module, made: dict[int, Any]) -> nn.Module:
 
 
 def _decoder(model: nn.Module, count: int, cuts: Sequence[str] | None) -> list[nn.Module]:
-    decoder = Decoder(model)
+    decoder = DecoderSplitter(model)
     places = _balanced(decoder.sizes(), count) if cuts is None else _named(list(decoder.blocks), cuts)
     return [decoder.stage(*bounds) for bounds in itertools.pairwise([0, *places, len(decoder.blocks)])]
 

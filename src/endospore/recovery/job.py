@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from endospore.api.checkpoint_series import Checkpoints
-from endospore.diagnostics.dryrun.switch import current_rehearsal
+from endospore.diagnostics.dryrun.switch import current_dry_run
 from endospore.errors import EndosporeError, RecoveryError, UsageError
 from endospore.pytorch.activity import watching_debugger
 from endospore.pytorch.comm import nccl
@@ -112,14 +112,14 @@ class Job:
         if folder is None and save_every is not None:
             raise UsageError("save_every needs a folder to save in, but the folder is None.")
         _require_no_other_group()
-        environment, rehearsal = Environment.read(), current_rehearsal()
-        backend = choose_backend("gloo" if rehearsal else backend)
+        environment, dry_run = Environment.read(), current_dry_run()
+        backend = choose_backend("gloo" if dry_run else backend)
         config = recovery or RecoveryConfig()
         self.rank, self.world_size = environment.rank, environment.size
-        if rehearsal:  # A dry run has only this rank, in a group that pretends to have the others.
+        if dry_run:  # A dry run has only this rank, in a group that pretends to have the others.
             environment, config = Environment(0, 1, 0, None), RecoveryConfig()
-            folder = folder and rehearsal.folder
-            rehearsal.cleanup.push(self)
+            folder = folder and dry_run.folder
+            dry_run.cleanup.push(self)
         elif text := os.environ.get("MS_ENABLE_TFT"):
             config = apply_ms_enable_tft(config, text, supervised=environment.launch is not None)
         self.device = choose_device(backend, environment.local_rank)
@@ -375,8 +375,8 @@ def named_folder(job: Job) -> str | None:
 
 def scratch_folder(job: Job | None) -> str | None:
     """In a drill or a dry run, the place for output that would spoil the real run's."""
-    if rehearsal := current_rehearsal():
-        return rehearsal.folder
+    if dry_run := current_dry_run():
+        return dry_run.folder
     return job.folder if job and job._is_redirected else None
 
 

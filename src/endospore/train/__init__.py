@@ -15,12 +15,16 @@ if TYPE_CHECKING:
         get_black_list,
         get_white_list,
     )
-    from endospore.train.callbacks.checkpoints import CheckpointConfig, ModelCheckpoint
     from endospore.train.callbacks.collector import SummaryCollector
-    from endospore.train.callbacks.flops import FlopsUtilizationCollector
+    from endospore.train.callbacks.flops_utilization import FlopsUtilizationCollector
+    from endospore.train.callbacks.interruption import BackupAndRestore, OnRequestExit
+    from endospore.train.callbacks.lr_and_stopping import (
+        EarlyStopping,
+        LearningRateScheduler,
+        ReduceLROnPlateau,
+    )
+    from endospore.train.callbacks.model_checkpoint import CheckpointConfig, ModelCheckpoint
     from endospore.train.callbacks.monitors import History, LossMonitor, TimeMonitor
-    from endospore.train.callbacks.steering import EarlyStopping, LearningRateScheduler, ReduceLROnPlateau
-    from endospore.train.callbacks.survival import BackupAndRestore, OnRequestExit
     from endospore.train.context import Callback, LambdaCallback, RunContext
     from endospore.train.scaling import (
         DynamicLossScaleManager,
@@ -29,10 +33,15 @@ if TYPE_CHECKING:
         LossScaleManager,
     )
     from endospore.train.sink import DataSink, data_sink
-    from endospore.train.summary.converting import convert_summary
+    from endospore.train.summary.from_mindspore import convert_summary
     from endospore.train.summary.landscape import SummaryLandscape
-    from endospore.train.summary.operators import HistogramSummary, ImageSummary, ScalarSummary, TensorSummary
     from endospore.train.summary.record import SummaryRecord
+    from endospore.train.summary.summary_layers import (
+        HistogramSummary,
+        ImageSummary,
+        ScalarSummary,
+        TensorSummary,
+    )
     from endospore.train.thor import Thor
     from endospore.train.trainer import Trainer
     from endospore.train.update import build_train_network
@@ -77,18 +86,18 @@ __all__ = [
 
 _HOMES = {
     "amp": ["auto_mixed_precision", "custom_mixed_precision", "get_black_list", "get_white_list"],
-    "callbacks.checkpoints": ["CheckpointConfig", "ModelCheckpoint"],
+    "callbacks.model_checkpoint": ["CheckpointConfig", "ModelCheckpoint"],
     "callbacks.collector": ["SummaryCollector"],
-    "callbacks.flops": ["FlopsUtilizationCollector"],
+    "callbacks.flops_utilization": ["FlopsUtilizationCollector"],
     "callbacks.monitors": ["History", "LossMonitor", "TimeMonitor"],
-    "callbacks.steering": ["EarlyStopping", "LearningRateScheduler", "ReduceLROnPlateau"],
-    "callbacks.survival": ["BackupAndRestore", "OnRequestExit"],
+    "callbacks.lr_and_stopping": ["EarlyStopping", "LearningRateScheduler", "ReduceLROnPlateau"],
+    "callbacks.interruption": ["BackupAndRestore", "OnRequestExit"],
     "context": ["Callback", "LambdaCallback", "RunContext"],
     "scaling": ["DynamicLossScaleManager", "FixedLossScaleManager", "LossScaleError", "LossScaleManager"],
     "sink": ["DataSink", "data_sink"],
-    "summary.converting": ["convert_summary"],
+    "summary.from_mindspore": ["convert_summary"],
     "summary.landscape": ["SummaryLandscape"],
-    "summary.operators": ["HistogramSummary", "ImageSummary", "ScalarSummary", "TensorSummary"],
+    "summary.summary_layers": ["HistogramSummary", "ImageSummary", "ScalarSummary", "TensorSummary"],
     "summary.record": ["SummaryRecord"],
     "thor": ["Thor"],
     "trainer": ["Trainer"],

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from endospore.errors import UsageError
 from endospore.pytorch.state.dtensor import is_dtensor
 from endospore.recovery.job import Job
-from endospore.train.ranks import Ranks
+from endospore.train.data_parallel import DataParallelRanks
 from endospore.train.scaling import LossScaleManager
 
 T = TypeVar("T")
@@ -83,7 +83,7 @@ class RunContext:
     def __init__(
         self,
         network: nn.Module,
-        ranks: Ranks,
+        ranks: DataParallelRanks,
         job: Job | None,
         *,
         optimizer: Optimizer | None = None,

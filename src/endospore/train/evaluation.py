@@ -14,17 +14,17 @@ from endospore.errors import UsageError
 from endospore.pytorch.data.batches import map_tensors, tensors_in, to_device
 from endospore.pytorch.state import generators
 from endospore.train.context import Callbacks, RunContext
+from endospore.train.data_parallel import DataParallelRanks
 from endospore.train.objective import Objective
-from endospore.train.ranks import Ranks
 
 if TYPE_CHECKING:
-    from endospore.train.metrics.scores import Scores
+    from endospore.train.metrics.metric_set import MetricSet
 
 _CPU = torch.device("cpu")
 
 
 @contextlib.contextmanager
-def aside(model: nn.Module, loader: object = None) -> Iterator[None]:
+def evaluating(model: nn.Module, loader: object = None) -> Iterator[None]:
     """Put a model in evaluation mode. Afterwards its modes, and the generators, are as they were."""
     own = generators.find(getattr(loader, "generator", None))
     modes, drawn = [(module, module.training) for module in model.modules()], generators.capture(own)
@@ -47,8 +47,8 @@ class Evaluator:
     model: nn.Module
     forward: Callable[..., Any]
     objective: Objective
-    scores: Scores | None
-    ranks: Ranks
+    metrics: MetricSet | None
+    ranks: DataParallelRanks
     device: torch.device
 
     def evaluate(self, loader: Iterable[Any], run: RunContext, callbacks: Callbacks) -> None:
@@ -67,35 +67,35 @@ class Evaluator:
     ) -> dict[str, Any]:
         total, count = torch.zeros((), device=self.device), 0
         total = total if self.device.type == "mps" else total.double()
-        if self.scores:
-            self.scores.begin(self.device)
-        with aside(self.model, loader):
+        if self.metrics:
+            self.metrics.begin(self.device)
+        with evaluating(self.model, loader):
             for place, batch in self.ranks.evaluation_share(loader):
                 batch = to_device(batch, self.device)
                 callbacks.fire("on_eval_step_begin")
                 run.eval_dataset_element = batch
-                measure = self.objective.for_metrics if self.scores else self.objective
+                measure = self.objective.for_metrics if self.metrics else self.objective
                 outcome = run.net_outputs = measure(self.forward, batch)
                 samples = 0 if place is None else samples_in(batch)
                 if samples:
                     total, count = total + outcome.loss.reshape(()).to(total.dtype) * samples, count + samples
-                if self.scores:
-                    self.scores.add(outcome, samples)
+                if self.metrics:
+                    self.metrics.add(outcome, samples)
                 callbacks.fire("on_eval_step_end")
                 if stoppable and run.stop_requested:
                     break
         loss, everyones = self.ranks.sum([total.item(), count])
         if not everyones:
             raise UsageError("the loader gave no batch to evaluate. An iterator runs out; pass a DataLoader.")
-        return {"eval_loss": loss / everyones, **(self.scores.results() if self.scores else {})}
+        return {"eval_loss": loss / everyones, **(self.metrics.results() if self.metrics else {})}
 
     def predict_batch(self, columns: tuple[Any, ...], named: Mapping[str, Any]) -> Any:
-        with aside(self.model):
+        with evaluating(self.model):
             return self.forward(*to_device(columns, self.device), **to_device(named, self.device))
 
     def predict(self, loader: Iterable[Any]) -> Any:
         mine = {}
-        with aside(self.model, loader):
+        with evaluating(self.model, loader):
             for place, batch in self.ranks.evaluation_share(loader):
                 output = self.objective.predict(self.forward, to_device(batch, self.device))
                 if place is not None:

@@ -36,7 +36,7 @@ _COUNTERS = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Timetable:
+class FitSchedule:
     """When things happen in a fit. `Trainer` and `Trainer.fit` say what each means."""
 
     epochs: int | None
@@ -70,7 +70,7 @@ class Timetable:
         return epoch in frequency if isinstance(frequency, Collection) else epoch % frequency == 0
 
 
-class Standing:
+class FitState:
     """Where a fit stands, as a job protects it. A job that is kept for several fits keeps one of these.
 
     Attributes:
@@ -99,29 +99,29 @@ class Standing:
             vars(self).update({name: state[name] for name in _FLAGS})
 
 
-class Findings:
-    """The state that seldom changes, apart from `Standing` so that it is seldom packed."""
+class EvalState:
+    """The state that seldom changes, apart from `FitState` so that it is seldom packed."""
 
-    def __init__(self, standing: Standing) -> None:
-        self._standing = standing
+    def __init__(self, fit_state: FitState) -> None:
+        self._fit_state = fit_state
 
     def state_dict(self) -> dict[str, Any]:
-        standing, run = self._standing, self._standing.run
+        fit_state, run = self._fit_state, self._fit_state.run
         results = {"eval_step": run.eval_step, "eval_results": run.eval_results}
-        return {"fit": standing.fit, **results, "states": standing.callbacks.state_dict()}
+        return {"fit": fit_state.fit, **results, "states": fit_state.callbacks.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        standing, run = self._standing, self._standing.run
-        if state["fit"] == standing.fit:
+        fit_state, run = self._fit_state, self._fit_state.run
+        if state["fit"] == fit_state.fit:
             run.eval_step, run.eval_results = state["eval_step"], state["eval_results"]
-            standing.callbacks.load_state_dict(state["states"])
+            fit_state.callbacks.load_state_dict(state["states"])
 
 
 @dataclass(kw_only=True)
-class Fit:
+class FitLoop:
     job: Job
-    timetable: Timetable
-    standing: Standing
+    schedule: FitSchedule
+    fit_state: FitState
     update: Update
     evaluator: Evaluator
     scheduler: Any
@@ -129,31 +129,35 @@ class Fit:
     valid_loader: Iterable[Any] | None
 
     def __post_init__(self) -> None:
-        self._run, self._fire = self.standing.run, self.standing.callbacks.fire
+        self._run, self._fire = self.fit_state.run, self.fit_state.callbacks.fire
         self._checked = False
-        run, times = self._run, self.timetable
+        run, schedule = self._run, self.schedule
         run.mode, run.train_dataset, run.valid_dataset = "train", self.loader, self.valid_loader
-        run.epoch_num, run.cur_epoch_num = times.epochs, times.initial_epoch
+        run.epoch_num, run.cur_epoch_num = schedule.epochs, schedule.initial_epoch
         length = loaders.length(self.loader)
-        run.batch_num = times.steps_per_epoch or (length and -(-length // times.accumulate))
-        run.cur_step_num = times.initial_epoch * (run.batch_num or 0)
-        by_epochs = None if times.epochs is None or run.batch_num is None else times.epochs * run.batch_num
-        run.last_step = min((limit for limit in (times.steps, by_epochs) if limit is not None), default=None)
+        run.batch_num = schedule.steps_per_epoch or (length and -(-length // schedule.accumulate))
+        run.cur_step_num = schedule.initial_epoch * (run.batch_num or 0)
+        by_epochs = (
+            None if schedule.epochs is None or run.batch_num is None else schedule.epochs * run.batch_num
+        )
+        run.last_step = min(
+            (limit for limit in (schedule.steps, by_epochs) if limit is not None), default=None
+        )
 
     def train(self, protect: Callable[[], None]) -> None:
-        times = self.timetable
+        schedule = self.schedule
         source = BatchSource(
             self.loader,
-            Cursor(times.initial_epoch, times.initial_epoch),
-            accumulate=times.accumulate,
+            Cursor(schedule.initial_epoch, schedule.initial_epoch),
+            accumulate=schedule.accumulate,
             seeking=contextlib.nullcontext,
-            prefetch=Prefetch(times.prefetch, self.evaluator.device) if times.prefetch else None,
+            prefetch=Prefetch(schedule.prefetch, self.evaluator.device) if schedule.prefetch else None,
         )
         options = LoopOptions(
-            epochs=None if times.steps_per_epoch else 1,
-            accumulate=times.accumulate,
+            epochs=None if schedule.steps_per_epoch else 1,
+            accumulate=schedule.accumulate,
             source=source,
-            until=lambda: self.standing.ends_epoch or self.standing.trained or self._is_over(),
+            until=lambda: self.fit_state.ends_epoch or self.fit_state.trained or self._is_over(),
         )
         self._fire("on_train_begin")
         protect()
@@ -174,20 +178,23 @@ class Fit:
         if driver.catching_up:  # The job resumes in a later fit.
             return
         # An epoch that was cut short stays open in the checkpoint, for a longer run to go on with.
-        if self.standing.epoch_open and run.step_in_epoch:
+        if self.fit_state.epoch_open and run.step_in_epoch:
             self._end_epoch()
         self._fire("on_train_end")
 
     def _is_over(self) -> bool:
-        run, times = self._run, self.timetable
+        run, schedule = self._run, self.schedule
         return (
             run.stop_requested
-            or (times.steps is not None and run.cur_step_num >= times.steps)
-            or (times.epochs is not None and run.cur_epoch_num - self.standing.epoch_open >= times.epochs)
+            or (schedule.steps is not None and run.cur_step_num >= schedule.steps)
+            or (
+                schedule.epochs is not None
+                and run.cur_epoch_num - self.fit_state.epoch_open >= schedule.epochs
+            )
         )
 
     def _step(self, step: Step) -> None:
-        run, every = self._run, self.timetable.save_every
+        run, every = self._run, self.schedule.save_every
         run.cur_step_num, run.step_in_epoch = run.cur_step_num + 1, run.step_in_epoch + 1
         if isinstance(every, int) and run.cur_step_num % every == 0:
             self.job.request_save()
@@ -197,7 +204,7 @@ class Fit:
         run, optimizer = self._run, self.update.optimizer
         batches = self._take(step)
         before = None if optimizer or self._checked else self._versions()
-        with self.standing.callbacks.stepping():
+        with self.fit_state.callbacks.stepping():
             found = self.update.backward(self.evaluator.forward, batches)
         loss = found.loss.item()
         step.report(loss=loss, **({} if found.norm is None else {"grad_norm": found.norm}))
@@ -221,48 +228,48 @@ class Fit:
         return list(map(version, tensors))
 
     def _after_step(self, step: Step) -> None:
-        run, times = self._run, self.timetable
-        if self.scheduler and times.schedule_by == "step" and run.updated:
+        run, schedule = self._run, self.schedule
+        if self.scheduler and schedule.schedule_by == "step" and run.updated:
             self.scheduler.step()
         self._fire("on_train_step_end")
         self._validate_by_steps()
-        if times.steps_per_epoch:
-            self.standing.ends_epoch = run.step_in_epoch == times.steps_per_epoch
+        if schedule.steps_per_epoch:
+            self.fit_state.ends_epoch = run.step_in_epoch == schedule.steps_per_epoch
         elif self._is_over():  # Otherwise the loop finds the end of the data by itself.
-            self.standing.ends_epoch = step.ends_epoch
+            self.fit_state.ends_epoch = step.ends_epoch
         run.net_outputs = run.train_dataset_element = None
 
     def _after_steps(self) -> None:
-        standing = self.standing
-        if standing.trained:
+        fit_state = self.fit_state
+        if fit_state.trained:
             self._validate_by_steps()
         elif self._run.step_in_epoch and not self._is_over():
-            standing.ends_epoch = True
-        if standing.ends_epoch:
-            if self.scheduler and self.timetable.schedule_by == "epoch" and not standing.trained:
+            fit_state.ends_epoch = True
+        if fit_state.ends_epoch:
+            if self.scheduler and self.schedule.schedule_by == "epoch" and not fit_state.trained:
                 self.scheduler.step()
             self._end_epoch()
-            if self.timetable.save_every == "epoch":
+            if self.schedule.save_every == "epoch":
                 self.job.request_save()
-        standing.trained = standing.ends_epoch = False
+        fit_state.trained = fit_state.ends_epoch = False
 
     def _validate_by_steps(self) -> None:
-        if (every := self.timetable.valid_every_steps) and self._run.cur_step_num % every == 0:
+        if (every := self.schedule.valid_every_steps) and self._run.cur_step_num % every == 0:
             self._validate()
 
     def _begin_epoch(self) -> None:
         run = self._run
-        if not self.standing.epoch_open:
-            self.standing.epoch_open = True
+        if not self.fit_state.epoch_open:
+            self.fit_state.epoch_open = True
             run.cur_epoch_num, run.step_in_epoch, run.epoch_loss = run.cur_epoch_num + 1, 0, 0.0
             self._fire("on_train_epoch_begin")
 
     def _end_epoch(self) -> None:
-        if self.timetable.validates_epoch(self._run.cur_epoch_num):
+        if self.schedule.validates_epoch(self._run.cur_epoch_num):
             self._validate()
         self._fire("on_train_epoch_end")
-        self.standing.epoch_open = False
+        self.fit_state.epoch_open = False
 
     def _validate(self) -> None:
         if self.valid_loader is not None and self._run.eval_step != self._run.cur_step_num:
-            self.evaluator.evaluate(self.valid_loader, self._run, self.standing.callbacks)
+            self.evaluator.evaluate(self.valid_loader, self._run, self.fit_state.callbacks)

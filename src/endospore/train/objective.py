@@ -16,7 +16,7 @@ _PREDICTION_KEYS = ("logits", "prediction", "predictions")
 _CLEARLY = 100
 
 
-class Outcome(NamedTuple):
+class BatchResult(NamedTuple):
     """A model that returns its own loss may leave the other two unknown."""
 
     loss: torch.Tensor
@@ -47,10 +47,10 @@ class Objective:
                 "that has no loss_fn."
             )
 
-    def __call__(self, model: Callable[..., Any], batch: Any) -> Outcome:
+    def __call__(self, model: Callable[..., Any], batch: Any) -> BatchResult:
         return self._run(model, batch)[0]
 
-    def for_metrics(self, model: Callable[..., Any], batch: Any) -> Outcome:
+    def for_metrics(self, model: Callable[..., Any], batch: Any) -> BatchResult:
         """As a call, but a next-token model's logits come with the labels that they predict."""
         outcome, output = self._run(model, batch)
         if self.loss_fn is None and isinstance(batch, Mapping) and batch.get("shift_labels") is not None:
@@ -60,9 +60,9 @@ class Objective:
         logits, labels = outcome.prediction[:, :-1].contiguous(), outcome.target[:, 1:].contiguous()
         if logits.shape[1] == logits.shape[2]:  # A metric could not tell which dimension has the classes.
             logits, labels = logits.reshape(-1, 1, logits.shape[2]), labels.reshape(-1, 1)
-        return Outcome(outcome.loss, logits, labels)
+        return BatchResult(outcome.loss, logits, labels)
 
-    def _run(self, model: Callable[..., Any], batch: Any) -> tuple[Outcome, Any]:
+    def _run(self, model: Callable[..., Any], batch: Any) -> tuple[BatchResult, Any]:
         """The outcome, and the model's output if the loss is the model's own."""
         (inputs, target), output = self._split(batch), None
         if self.loss_fn is None:
@@ -75,7 +75,7 @@ class Objective:
         else:
             prediction = _call(model, inputs)
             prediction = prediction.logits if hasattr(prediction, "logits") else prediction
-            outcome = Outcome(self.loss_fn(prediction, target), prediction, target)
+            outcome = BatchResult(self.loss_fn(prediction, target), prediction, target)
         if not isinstance(outcome.loss, torch.Tensor) or outcome.loss.numel() != 1:
             source = "loss_fn gave" if self.loss_fn else "there is no loss_fn, and the model gave"
             raise UsageError(f"the loss must be one number, but {source} {_describe(outcome.loss)}.")
@@ -97,20 +97,20 @@ class Objective:
             return [*inputs.values()] if len(inputs) == 1 else inputs, batch[key]
         return batch, None
 
-    def _read(self, output: Any, target: Any) -> Outcome:
+    def _read(self, output: Any, target: Any) -> BatchResult:
         if isinstance(output, tuple | list) and not hasattr(output, "loss") and output:
             if self.indexes is None:
                 if len(output) > 2 and torch.is_tensor(target) and not torch.is_tensor(output[2]):
                     output = output[:2]  # The rest is a cache, or hidden states.
-                return Outcome(output[0], *output[1:3], *(None, target)[len(output) - 1 :])
+                return BatchResult(output[0], *output[1:3], *(None, target)[len(output) - 1 :])
             if not all(-len(output) <= index < len(output) for index in self.indexes):
                 raise UsageError(f"eval_indexes are {self.indexes}, but the model gave {len(output)} values.")
-            return Outcome(*(output[index] for index in self.indexes))
+            return BatchResult(*(output[index] for index in self.indexes))
         if isinstance(output, torch.Tensor):
-            return Outcome(output, None, target)
+            return BatchResult(output, None, target)
         predictions = (_field(output, key) for key in _PREDICTION_KEYS)
         loss = output if _field(output, "loss") is None else _field(output, "loss")
-        return Outcome(loss, next((found for found in predictions if found is not None), None), target)
+        return BatchResult(loss, next((found for found in predictions if found is not None), None), target)
 
 
 def _predicts_next(loss: torch.Tensor, logits: Any, labels: Any, *, presumed: bool) -> bool:

@@ -19,16 +19,16 @@ from endospore.recovery.job import Job, named_folder, open_job, require_loader
 from endospore.recovery.rpc.environment import Environment
 from endospore.storage.locate import locate
 from endospore.storage.location import PathLike
-from endospore.train import ranks as parallelism
+from endospore.train import data_parallel as parallelism
 from endospore.train.amp import Level, auto_mixed_precision
+from endospore.train.callbacks.interruption import BackupAndRestore
 from endospore.train.callbacks.monitors import History, ProgressBar
-from endospore.train.callbacks.survival import BackupAndRestore
 from endospore.train.checks import require_choice, require_count
 from endospore.train.context import Callback, Callbacks, RunContext, listed
+from endospore.train.data_parallel import DataParallelRanks
 from endospore.train.evaluation import Evaluator
-from endospore.train.fitting import Findings, Fit, Standing, Timetable
+from endospore.train.fitting import EvalState, FitLoop, FitSchedule, FitState
 from endospore.train.objective import Objective
-from endospore.train.ranks import Ranks
 from endospore.train.scaling import LossScaleManager
 from endospore.train.update import Update, default_scaler
 
@@ -112,11 +112,11 @@ class Trainer:
         self._save_every, self._schedule_by, self._accumulate = save_every, schedule_by, accumulate
         self._compile, self._parallel = compile, parallel
         self._device = None if device is None else torch.device(device)
-        self._scores = None
+        self._metrics = None
         if metrics is not None:
-            from endospore.train.metrics.scores import Scores
+            from endospore.train.metrics.metric_set import MetricSet
 
-            self._scores = Scores(metrics)
+            self._metrics = MetricSet(metrics)
         objective = Objective(loss_fn=loss_fn, target=target, indexes=eval_indexes)
         auto_mixed_precision(model, amp_level, amp_dtype)
         self.loss_scale_manager = (
@@ -127,8 +127,8 @@ class Trainer:
         )
         self._fits = 0
         self._fitted_in: Job | None = None
-        self._standing = Standing()
-        self._findings = Findings(self._standing)
+        self._fit_state = FitState()
+        self._eval_state = EvalState(self._fit_state)
         self._prepared: tuple[Job | None, Evaluator] | None = None
 
     def fit(
@@ -167,7 +167,7 @@ class Trainer:
             raise UsageError("there is no valid_loader to validate with.")
         given, history = listed(callbacks), History()
         folder, save_every = self._saving(given)
-        timetable = Timetable(
+        schedule = FitSchedule(
             epochs=epochs,
             steps=steps,
             initial_epoch=initial_epoch,
@@ -185,13 +185,13 @@ class Trainer:
             evaluator = self._prepare(job)
             run = self._context(evaluator, job)
             hooks = Callbacks([history, *given, *[ProgressBar()] * progress], run)
-            self._standing.begin(run, hooks)
+            self._fit_state.begin(run, hooks)
             if not self.model.training:  # Parts that were put in evaluation mode on purpose stay so.
                 self.model.train()
-            fit = Fit(
+            fit = FitLoop(
                 job=job,
-                timetable=timetable,
-                standing=self._standing,
+                schedule=schedule,
+                fit_state=self._fit_state,
                 update=self._update,
                 evaluator=evaluator,
                 scheduler=self.scheduler,
@@ -264,7 +264,7 @@ class Trainer:
                 if self._alone:
                     stack.enter_context(job)
             if self._fitted_in is not job:
-                self._fitted_in, self._standing.fit = job, 0
+                self._fitted_in, self._fit_state.fit = job, 0
             if job in _ours:
                 _ours[job] = True
             yield job
@@ -288,8 +288,8 @@ class Trainer:
             "scheduler": self.scheduler,
             "loss_scale_manager": self.loss_scale_manager,
             "loss_fn": loss_fn if learns else None,
-            "trainer": self._standing,
-            "callbacks": self._findings,
+            "trainer": self._fit_state,
+            "callbacks": self._eval_state,
         }
         job.protect(**{name: part for name, part in parts.items() if part is not None})
 
@@ -301,7 +301,7 @@ class Trainer:
         if self._prepared and self._prepared[0] is group:
             return self._prepared[1]
         device, forward = self._choose_device(job), self.model
-        ranks = Ranks(self.rank, self.world_size, job.device if job else device)
+        ranks = DataParallelRanks(self.rank, self.world_size, job.device if job else device)
         if isinstance(loss_fn := self._update.objective.loss_fn, nn.Module):
             loss_fn.to(device)
         if not parallelism.is_parallel(self.model):
@@ -315,7 +315,7 @@ class Trainer:
             model=self.model,
             forward=torch.compile(forward, **options) if self._compile is not False else forward,
             objective=self._update.objective,
-            scores=self._scores,
+            metrics=self._metrics,
             ranks=ranks,
             device=device,
         )

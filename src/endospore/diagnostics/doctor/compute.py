@@ -24,7 +24,7 @@ _LARGEST = {torch.float64: 1 << 22, torch.float32: 255, torch.bfloat16: 1, torch
 _FUNCTIONS = ("exp", "log", "sqrt", "tanh", "sin", "reciprocal")
 
 
-class _Sum(NamedTuple):
+class _KnownAnswer(NamedTuple):
     name: str
     work: Callable[[], torch.Tensor]
     answer: torch.Tensor
@@ -43,7 +43,7 @@ def check_compute(device: torch.device, seconds: float) -> str:
     return f"{rounds * len(sums):,} known answers"
 
 
-def _require_close(one: _Sum, result: torch.Tensor) -> None:
+def _require_close(one: _KnownAnswer, result: torch.Tensor) -> None:
     found, answer = result.double().flatten(), one.answer.double().flatten()
     wrong = (~torch.isclose(found, answer, rtol=one.rtol, atol=one.rtol)).nonzero()[:, 0]
     if len(wrong):
@@ -51,7 +51,7 @@ def _require_close(one: _Sum, result: torch.Tensor) -> None:
         raise Faulty(f"{one.name} gave {found[wrong[0]].item()!r} for {answer[wrong[0]].item()!r}{more}")
 
 
-def _sums(device: torch.device) -> Iterator[_Sum]:
+def _sums(device: torch.device) -> Iterator[_KnownAnswer]:
     tiles = 1 if device.type == "cpu" else _GPU_TILES
     for dtype, largest in _LARGEST.items():
         if dtype is torch.float16 and device.type == "cpu":
@@ -59,7 +59,7 @@ def _sums(device: torch.device) -> Iterator[_Sum]:
         left, right, answer = (torch.tensor(part, device=device).to(dtype) for part in _product(largest))
         work = functools.partial(torch.mm, left.repeat(tiles, 1), right.repeat(1, tiles))
         name = f"a {str(dtype).removeprefix('torch.')} product"
-        yield _Sum(name, work, answer.repeat(tiles, tiles))
+        yield _KnownAnswer(name, work, answer.repeat(tiles, tiles))
 
     def placed(values: Any) -> torch.Tensor:
         return torch.tensor(values, device=device).repeat(tiles * tiles)
@@ -68,9 +68,11 @@ def _sums(device: torch.device) -> Iterator[_Sum]:
     reals, whole = draw.uniform(0.1, 4, 1 << 14).astype(np.float32), draw.integers(1 << 31, size=1 << 14)
     for name in _FUNCTIONS:
         answer = placed(getattr(np, name)(reals.astype(np.float64)).astype(np.float32))
-        yield _Sum(name, functools.partial(getattr(torch, name), placed(reals)), answer, rtol=1e-5)
+        yield _KnownAnswer(name, functools.partial(getattr(torch, name), placed(reals)), answer, rtol=1e-5)
     integers = placed(whole)
-    yield _Sum("integer arithmetic", lambda: (integers * integers) % 65521, placed(whole * whole % 65521))
+    yield _KnownAnswer(
+        "integer arithmetic", lambda: (integers * integers) % 65521, placed(whole * whole % 65521)
+    )
 
 
 @functools.cache

@@ -33,7 +33,7 @@ _ALL_PAIRS_UP_TO = 16
 _MOST_RETESTS = 32
 
 
-class _Trial(NamedTuple):
+class _LinkMeasurement(NamedTuple):
     """One end's view of a pair. Only the lower rank has the time of a round trip."""
 
     pair: Pair
@@ -57,11 +57,13 @@ def choose_pairs(hosts: Sequence[str]) -> list[Pair]:
     by_host = defaultdict(list)
     for rank, host in enumerate(hosts):
         by_host[host].append(rank)
-    crews = list(by_host.values())
-    pairs = {pair for crew in crews for pair in itertools.combinations(crew, 2)}
-    for power, (index, crew) in itertools.product(range((len(crews) - 1).bit_length()), enumerate(crews)):
-        others = crews[(index + 2**power) % len(crews)]
-        pairs.update((min(pair), max(pair)) for pair in zip(crew, itertools.cycle(others)))
+    host_ranks = list(by_host.values())
+    pairs = {pair for ranks in host_ranks for pair in itertools.combinations(ranks, 2)}
+    for power, (index, ranks) in itertools.product(
+        range((len(host_ranks) - 1).bit_length()), enumerate(host_ranks)
+    ):
+        others = host_ranks[(index + 2**power) % len(host_ranks)]
+        pairs.update((min(pair), max(pair)) for pair in zip(ranks, itertools.cycle(others)))
     return sorted(pairs)
 
 
@@ -81,13 +83,17 @@ def in_rounds(pairs: Sequence[Pair]) -> list[Pair]:
 def check_links(save_group: SaveGroup, device: torch.device, timeout_s: float) -> list[Check]:
     hosts: list[str] = share(save_group, socket.gethostname(), str, timeout_s)
 
-    def measure(pairs: Sequence[Pair], trips: int) -> list[_Trial]:
+    def measure(pairs: Sequence[Pair], trips: int) -> list[_LinkMeasurement]:
         mine = [
             _exchange(pair, save_group.rank, device, trips, timeout_s)
             for pair in pairs
             if save_group.rank in pair
         ]
-        return [trial for theirs in share(save_group, mine, list[_Trial], 2 * timeout_s) for trial in theirs]
+        return [
+            trial
+            for theirs in share(save_group, mine, list[_LinkMeasurement], 2 * timeout_s)
+            for trial in theirs
+        ]
 
     trials = measure(in_rounds(choose_pairs(hosts)), _TRIPS)
     if not any(trial.error for trial in trials):
@@ -96,7 +102,7 @@ def check_links(save_group: SaveGroup, device: torch.device, timeout_s: float) -
     return list(_judge(trials, hosts))
 
 
-def _exchange(pair: Pair, rank: int, device: torch.device, trips: int, timeout_s: float) -> _Trial:
+def _exchange(pair: Pair, rank: int, device: torch.device, trips: int, timeout_s: float) -> _LinkMeasurement:
     peer, timeout = sum(pair) - rank, timedelta(seconds=timeout_s)
     size = _PAYLOAD_BYTES.get(device.type, _PAYLOAD_BYTES["cuda"])
     mine, theirs = (
@@ -121,11 +127,11 @@ def _exchange(pair: Pair, rank: int, device: torch.device, trips: int, timeout_s
             mine.bitwise_not_()  # So that each bit is sent both as 0 and as 1.
             theirs.bitwise_not_()
     except RuntimeError as error:
-        return _Trial(pair, damage=damage, error=f"rank {rank}: {error!s:.200}")
-    return _Trial(pair, 2 * size / best_s if rank < peer else 0.0, damage)
+        return _LinkMeasurement(pair, damage=damage, error=f"rank {rank}: {error!s:.200}")
+    return _LinkMeasurement(pair, 2 * size / best_s if rank < peer else 0.0, damage)
 
 
-def _rates(trials: Sequence[_Trial], hosts: Sequence[str]) -> dict[bool, dict[Pair, float]]:
+def _rates(trials: Sequence[_LinkMeasurement], hosts: Sequence[str]) -> dict[bool, dict[Pair, float]]:
     """Each pair's best rate, among the pairs within a host (True) and those across hosts (False)."""
     rates: dict[bool, dict[Pair, float]] = defaultdict(dict)
     for pair, rate, _, _ in trials:
@@ -140,7 +146,7 @@ def _usual(rates: dict[Pair, float]) -> float:
     return sorted(rates.values())[len(rates) * 3 // 4]
 
 
-def _slow(trials: Sequence[_Trial], hosts: Sequence[str]) -> dict[Pair, str]:
+def _slow(trials: Sequence[_LinkMeasurement], hosts: Sequence[str]) -> dict[Pair, str]:
     return {
         pair: f"{rate / 1e9:.3g} GB/s, where such links have {usual / 1e9:.3g} GB/s"
         for alike in _rates(trials, hosts).values()
@@ -150,7 +156,7 @@ def _slow(trials: Sequence[_Trial], hosts: Sequence[str]) -> dict[Pair, str]:
     }
 
 
-def _judge(trials: Sequence[_Trial], hosts: Sequence[str]) -> Iterator[Check]:
+def _judge(trials: Sequence[_LinkMeasurement], hosts: Sequence[str]) -> Iterator[Check]:
     faults = _slow(trials, hosts) | {trial.pair: trial.damage for trial in trials if trial.damage}
     errors = {trial.pair: trial.error for trial in trials if trial.error}
     for pair, detail in sorted((errors | faults).items()):

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from endospore.api.live import current_save_group
-from endospore.diagnostics.doctor import compute, counters, files, links, memory
+from endospore.diagnostics.doctor import compute, counters, disk, links, memtest
 from endospore.diagnostics.doctor.health import Check, Faulty, Health, run_check
 from endospore.errors import RankTimeoutError, UsageError
 from endospore.host.topology import read_text
@@ -66,10 +66,10 @@ def stress_detect(
         found += _counters(units)
     if "disk" in wanted:
         place = Path(tempfile.gettempdir() if folder is None else folder)
-        found.append(run_check("disk", str(place), lambda: files.check_folder(place)))
+        found.append(run_check("disk", str(place), lambda: disk.check_folder(place)))
     if "shared-memory" in wanted and _SHARED_MEMORY.is_dir():
         found.append(
-            run_check("shared-memory", str(_SHARED_MEMORY), lambda: files.check_folder(_SHARED_MEMORY))
+            run_check("shared-memory", str(_SHARED_MEMORY), lambda: disk.check_folder(_SHARED_MEMORY))
         )
     return Health(tuple(_with_links(found, timeout_s) if "links" in wanted else found))
 
@@ -153,7 +153,7 @@ def _test_unit(name: str, kind: str, number: int, seconds: float, cpu_bytes: int
         if name == "compute":
             return compute.check_compute(device, seconds)
         words = torch.empty(max(1 << 17, int(size) // 8), dtype=torch.int64, device=device)
-        return memory.check_memory(words, seconds)
+        return memtest.check_memory(words, seconds)
     except torch.AcceleratorError as error:
         raise Faulty(str(error).partition("\n")[0]) from error
 

@@ -10,21 +10,21 @@ from typing import Any, NamedTuple
 from endospore.errors import UsageError
 
 
-class Rehearsal(NamedTuple):
+class DryRunContext(NamedTuple):
     """What a dry run offers a job: a folder that is thrown away, and to be closed at the end."""
 
     folder: str
     cleanup: contextlib.ExitStack
 
 
-_active: Rehearsal | None = None
+_active: DryRunContext | None = None
 
 
 def is_dry_run() -> bool:
     return _active is not None
 
 
-def current_rehearsal() -> Rehearsal | None:
+def current_dry_run() -> DryRunContext | None:
     return _active
 
 
@@ -44,7 +44,7 @@ def switched_on() -> Iterator[None]:
     global _active
     try:
         with tempfile.TemporaryDirectory(prefix="endospore-") as folder, contextlib.ExitStack() as cleanup:
-            _active = Rehearsal(folder, cleanup)
+            _active = DryRunContext(folder, cleanup)
             yield
     finally:
         _active = None

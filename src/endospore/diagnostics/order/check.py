@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from endospore.diagnostics.order import report
-from endospore.diagnostics.order.report import Call, OrderFinding, OrderReport
-from endospore.diagnostics.order.trace import Channel, Operation, Trace
+from endospore.diagnostics.order import order_report
+from endospore.diagnostics.order.order_report import Call, OrderFinding, OrderReport
+from endospore.diagnostics.order.trace import Operation, Pairing, Trace
 from endospore.host.cpulists import parse_cpus
 
 _LOOKAHEAD = 8  # How many operations must line up again before a gap counts as one that was left out.
@@ -29,7 +29,7 @@ def check_traces(traces: Mapping[int, Trace], *, all_ranks: bool = True) -> Orde
     held_up = {rank for rank, (queue, at) in waits.items() if queue.index(rank, at) == len(routes[rank]) - 1}
     findings += [finding for queue in queues if (finding := queue.shortfall(held_up))]
     if all_ranks and (unheard := {rank for queue in queues for rank in queue.ranks} - traces.keys()):
-        findings.append(report.absent(unheard))
+        findings.append(order_report.absent(unheard))
     return OrderReport(
         ranks=tuple(sorted(traces)),
         operations=sum(len(trace.operations) for trace in traces.values()),
@@ -46,7 +46,7 @@ class _Queue:
         reached: How far each rank has come in the play.
     """
 
-    def __init__(self, channel: Channel, traces: Mapping[int, Trace]) -> None:
+    def __init__(self, channel: Pairing, traces: Mapping[int, Trace]) -> None:
         ends = [end for end in (channel.sender, channel.receiver) if end is not None]
         self.channel, self.traces = channel, traces
         self.ranks = parse_cpus(channel.members) or tuple(ends)
@@ -103,11 +103,11 @@ class _Queue:
         there = sorted(rank for rank, end in self.ends.items() if end > at)
         if skippers := {rank for rank in there if self._skips(rank, longest, at)}:
             issuers = [rank for rank in there if rank not in skippers]
-            return report.missing(sorted(skippers), self.call(issuers, at))
+            return order_report.missing(sorted(skippers), self.call(issuers, at))
         variants: dict[object, list[int]] = defaultdict(list)
         for rank in there:
             variants[self.operations(rank, at, at + 1)[0].terms].append(rank)
-        return report.mismatch([self.call(ranks, at) for ranks in variants.values()])
+        return order_report.mismatch([self.call(ranks, at) for ranks in variants.values()])
 
     def _first_difference(self, rank: int, longest: int, model: list[Operation]) -> int | None:
         mine = self.operations(rank, self.first, self.ends[rank])
@@ -145,7 +145,7 @@ class _Queue:
         if at >= most:
             return None
         issuers = sorted(rank for rank, end in self.ends.items() if end > at)
-        return report.missing([rank for rank in short if self.ends[rank] <= at], self.call(issuers, at))
+        return order_report.missing([rank for rank in short if self.ends[rank] <= at], self.call(issuers, at))
 
 
 Route = list[tuple[_Queue, bool]]
@@ -157,7 +157,7 @@ def _agree(one: Operation, other: Operation) -> bool:
 
 
 def _sort_into_queues(traces: Mapping[int, Trace]) -> tuple[list[_Queue], dict[int, Route]]:
-    queues: dict[Channel, _Queue] = {}
+    queues: dict[Pairing, _Queue] = {}
     routes: dict[int, Route] = {}
     for rank in sorted(traces):
         stops = {}
@@ -211,4 +211,4 @@ def _cycles(waits: Mapping[int, tuple[_Queue, int]]) -> Iterator[OrderFinding]:
             path.append(rank)
             rank = latecomers[waits[rank]]
         if rank is not None and rank in path:
-            yield report.cycle([waits[r][0].call([r], waits[r][1]) for r in path[path.index(rank) :]])
+            yield order_report.cycle([waits[r][0].call([r], waits[r][1]) for r in path[path.index(rank) :]])

@@ -34,7 +34,7 @@ class _Frame(Struct):
     name: str = ""
 
 
-class _Entry(Struct):
+class _FlightEntry(Struct):
     record_id: int
     process_group: tuple[str, str]
     profiling_name: str
@@ -51,10 +51,10 @@ class _Group(Struct):
     ranks: str | list[int] = ""
 
 
-class Dump(Struct):
+class FlightDump(Struct):
     version: str
     pg_config: dict[str, _Group] = {}
-    entries: list[_Entry] = []
+    entries: list[_FlightEntry] = []
 
 
 def looks_like_dump(path: Path) -> bool:
@@ -63,13 +63,13 @@ def looks_like_dump(path: Path) -> bool:
     return head[:1] in (b"\x80", b"{") and any(word in head for word in (b"pg_config", b"entries"))
 
 
-def read_dump(path: Path) -> Dump:
+def read_dump(path: Path) -> FlightDump:
     """Raises `ValueError`."""
     data = path.read_bytes()
     tree = (
         json.loads(data) if data.startswith(b"{") else _plain(read_pickle(io.BytesIO(data)), [_MOST_VALUES])
     )
-    return msgspec.convert(tree, Dump)
+    return msgspec.convert(tree, FlightDump)
 
 
 def _plain(value: Any, budget: list[int]) -> Any:
@@ -81,7 +81,7 @@ def _plain(value: Any, budget: list[int]) -> Any:
     return [_plain(item, budget) for item in value] if isinstance(value, list | tuple) else value
 
 
-def traces_of(dumps: Mapping[int, Dump]) -> dict[int, Trace]:
+def traces_of(dumps: Mapping[int, FlightDump]) -> dict[int, Trace]:
     """gloo does not list a group's members, so they are taken to be the ranks that used it."""
     groups: dict[str, list[int]] = {}
     for rank in sorted(dumps):
@@ -97,7 +97,7 @@ def traces_of(dumps: Mapping[int, Dump]) -> dict[int, Trace]:
     return {rank: _trace(rank, dump.entries, groups) for rank, dump in dumps.items()}
 
 
-def _trace(rank: int, entries: list[_Entry], groups: Mapping[str, list[int]]) -> Trace:
+def _trace(rank: int, entries: list[_FlightEntry], groups: Mapping[str, list[int]]) -> Trace:
     """The recorder keeps only its latest entries, and numbers the collectives but not the sends to a peer."""
     entries = sorted(entries, key=lambda entry: entry.record_id)
     operations: list[Operation] = []
@@ -135,7 +135,7 @@ def _trace(rank: int, entries: list[_Entry], groups: Mapping[str, list[int]]) ->
     return trace
 
 
-def _blocks(entry: _Entry, kind: str, batches: Counter[Any]) -> bool:
+def _blocks(entry: _FlightEntry, kind: str, batches: Counter[Any]) -> bool:
     """NCCL runs a lone `isend` in its turn on the stream. Under gloo, only the stack tells it from `send`."""
     if entry.profiling_name.startswith("gloo:"):
         return any(frame.name == kind and is_library(frame.filename) for frame in entry.frames)

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 import msgspec
 
 from endospore.diagnostics.order.check import check_traces
-from endospore.diagnostics.order.trace import Channel, Operation, Trace
+from endospore.diagnostics.order.trace import Operation, Pairing, Trace
 
-_Packed = tuple[list[Operation], list[tuple[Channel, int]]]
+_Packed = tuple[list[Operation], list[tuple[Pairing, int]]]
 _MOST_FINDINGS = 3
 
 

@@ -53,11 +53,11 @@ class Operation(Struct, frozen=True, omit_defaults=True, cache_hash=True):
             return "transfer", self.shape, self.dtype, None, None
         return self.kind, self.shape, self.dtype, self.reduction, self.peer
 
-    def channel(self, rank: int) -> Channel:
+    def channel(self, rank: int) -> Pairing:
         if self.kind not in PAIRWISE:
-            return Channel(self.group, self.members)
+            return Pairing(self.group, self.members)
         sender, receiver = (rank, self.peer) if self.kind == "send" else (self.peer, rank)
-        return Channel(self.group, "", sender, receiver, self.tag)
+        return Pairing(self.group, "", sender, receiver, self.tag)
 
     def __str__(self) -> str:
         way = {"send": "to rank", "recv": "from rank"}.get(self.kind, "with root")
@@ -68,7 +68,7 @@ class Operation(Struct, frozen=True, omit_defaults=True, cache_hash=True):
         )
 
 
-class Channel(NamedTuple):
+class Pairing(NamedTuple):
     """Operations pair up in the order of issue within a channel: a group, or one way between two ranks."""
 
     group: str
@@ -89,7 +89,7 @@ class Trace:
     """
 
     operations: Sequence[Operation]
-    before: dict[Channel, int] = field(default_factory=dict)
+    before: dict[Pairing, int] = field(default_factory=dict)
     forgetful: bool = False
     path: str = ""
     lines: Sequence[int] = ()

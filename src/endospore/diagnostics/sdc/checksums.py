@@ -20,7 +20,7 @@ _CHUNK_ELEMENTS = 1 << 22  # What is widened at a time.
 _FLOAT32_TINY = torch.finfo(torch.float32).tiny
 
 
-class Wrong(NamedTuple):
+class WrongElement(NamedTuple):
     """The first wrong element of a product, and whether the kernel gets the product wrong a second time."""
 
     place: tuple[int, ...]
@@ -35,12 +35,12 @@ class _Precision(NamedTuple):
     coarse: float  # That of the operands and the result, if they are shorter.
 
 
-def verify(product: Product) -> Wrong | None:
+def verify(product: Product) -> WrongElement | None:
     wrong = _find_wrong(product)
     return wrong and wrong._replace(repeats=_find_wrong(product._replace(result=product.again())) is not None)
 
 
-def _find_wrong(product: Product) -> Wrong | None:
+def _find_wrong(product: Product) -> WrongElement | None:
     precision = _precision(product.result)
     excess = _screen(product, precision)
     # A huge element makes its row's norm infinite, and a NaN fails both comparisons.
@@ -104,7 +104,9 @@ def _signs(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     return (2 * bits - 1).to(device, dtype)
 
 
-def _examine(product: Product, precision: _Precision, batch: tuple[int, ...], rows: Tensor) -> Wrong | None:
+def _examine(
+    product: Product, precision: _Precision, batch: tuple[int, ...], rows: Tensor
+) -> WrongElement | None:
     left, right, depth = product.left[batch][rows].double(), product.right[batch], product.left.shape[-1]
     limits = torch.finfo(product.result.dtype)
     relative = precision.coarse + 4 * math.sqrt(depth) * precision.fine
@@ -129,4 +131,6 @@ def _examine(product: Product, precision: _Precision, batch: tuple[int, ...], ro
     if not wrong.any():
         return None
     row, column = divmod(int(wrong.flatten().byte().argmax()), wrong.shape[1])
-    return Wrong((*batch, int(rows[row]), column), float(found[row, column]), float(expected[row, column]))
+    return WrongElement(
+        (*batch, int(rows[row]), column), float(found[row, column]), float(expected[row, column])
+    )

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from endospore.diagnostics.sdc import checksums, fingerprints
+from endospore.diagnostics.sdc import checksums, replica_check
 from endospore.diagnostics.sdc.findings import Corruption, SdcConfig
 from endospore.errors import UsageError
 from endospore.pytorch.state import replicas
@@ -80,17 +80,17 @@ def compare_replicas(
 ) -> list[Corruption]:
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return []
-    return fingerprints.compare_replicas(replicas.replicated(names, optimizers, by_ddp))
+    return replica_check.compare_replicas(replicas.replicated(names, optimizers, by_ddp))
 
 
 def watch_matmuls(
     names: Mapping[nn.Module, str], report: Callable[[Corruption], object]
 ) -> contextlib.AbstractContextManager[None]:
-    whereabouts, left = matmuls.Whereabouts(), _MOST_A_STEP
+    locator, left = matmuls.ModuleLocator(), _MOST_A_STEP
 
     def inspect(product: matmuls.Product) -> None:
         nonlocal left
-        module, backward = whereabouts.here()
+        module, backward = locator.here()
         if not (left and (wrong := checksums.verify(product))):
             return
         left -= 1

@@ -15,15 +15,15 @@ from transformers.trainer import Trainer
 from transformers.trainer_callback import TrainerState
 
 from endospore.integrations import trainer_job
-from endospore.integrations.hf import group
-from endospore.integrations.hf.loop import Run
+from endospore.integrations.hf import process_group
+from endospore.integrations.hf.loop import AttachedTrain
 from endospore.integrations.hf.progress import STATE_FILE
 
 _NAME = "transformers.Trainer"
 _LOOP = "_inner_training_loop", "_run_epoch"
 
 _log = logging.getLogger("endospore")
-_training: dict[Trainer, Run | None] = {}
+_training: dict[Trainer, AttachedTrain | None] = {}
 
 
 def attach() -> None:
@@ -58,7 +58,9 @@ def train(
     named = Path(trainer.args.output_dir or ".")
     with contextlib.ExitStack() as stack:
         reason = (
-            "it runs inside a search or another trainer" if is_search or _training else _objection(trainer)
+            "it runs inside a search or another trainer"
+            if is_search or _training
+            else _why_unsupported(trainer)
         )
         _training[trainer] = None
         stack.callback(_training.pop, trainer)
@@ -82,12 +84,12 @@ def train(
             raise ValueError(f"No valid checkpoint found in output directory ({home})")
         if training.output != named.absolute():
             trainer.args.output_dir = str(training.output)
-        _training[trainer] = stack.enter_context(Run(trainer, training).installed())
+        _training[trainer] = stack.enter_context(AttachedTrain(trainer, training).installed())
         # The checkpoint may be gone by now, and a replacement gets all of its state from the others.
         return start(None if job.is_alone else chosen)
 
 
-def run_of(trainer: Trainer) -> Run | None:
+def run_of(trainer: Trainer) -> AttachedTrain | None:
     return _training.get(trainer)
 
 
@@ -97,18 +99,18 @@ def checkpoints(home: Path) -> list[Path]:
     return sorted(filter(Path.is_dir, found), key=lambda path: -int(path.name.partition("-")[2]))
 
 
-def _objection(trainer: Trainer) -> str | None:
-    if reason := group.objection(trainer.args):
+def _why_unsupported(trainer: Trainer) -> str | None:
+    if reason := process_group.why_unsupported(trainer.args):
         return reason
     if trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2:
-        return group.FSDP1
+        return process_group.FSDP1
     if str(trainer.args.optim).lower().endswith(("lomo", "layerwise")):
         return "its optimizer updates during the backward pass"
     for name in _LOOP:
         method = getattr(type(trainer), name)
         if method is not getattr(Trainer, name) and name not in method.__code__.co_names:
             return f"{type(trainer).__name__} has a training loop of its own"
-    return trainer_job.objection(trainer.args.world_size)
+    return trainer_job.why_unsupported(trainer.args.world_size)
 
 
 def _unless_unfinished(wanted: Any, home: Path) -> str | None:

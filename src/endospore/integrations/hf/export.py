@@ -18,18 +18,18 @@ from endospore.api.saving import save, write_contents
 from endospore.formats.huggingface.file_names import WeightsName
 from endospore.formats.huggingface.hf_writer import write_huggingface
 from endospore.formats.options import Options
-from endospore.integrations.hf.progress import POSITION_FILE, VERSION, Position, Progress
-from endospore.integrations.hf.recipe import Recipe
-from endospore.integrations.trainer_export import Saved, sync, sync_tree
+from endospore.integrations.hf.progress import POSITION_FILE, VERSION, EpochProgress, ResumePosition
+from endospore.integrations.hf.recipe import HfRecipe
+from endospore.integrations.trainer_export import JobCheckpoint, sync, sync_tree
 from endospore.pytorch.state import generators
 from endospore.recovery.state.registry import GENERATORS
 from endospore.storage.locate import locate
 
 
-def export(saved: Saved) -> Path:
-    recipe = msgspec.convert(saved.recipe, Recipe)
+def export(saved: JobCheckpoint) -> Path:
+    recipe = msgspec.convert(saved.recipe, HfRecipe)
     state, loop = saved.load("trainer_state"), saved.load("trainer_loop")
-    progress = msgspec.convert(loop["progress"], Progress)
+    progress = msgspec.convert(loop["progress"], EpochProgress)
     folder = Path(recipe.output) / f"checkpoint-{state['global_step']}"
     if progress.saved_step == state["global_step"] and (folder / "trainer_state.json").exists():
         _write_positions(saved, recipe, progress, folder)
@@ -70,11 +70,11 @@ def publish(folder: Path) -> None:
     shutil.rmtree(replaced, ignore_errors=True)
 
 
-def _weights(model: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
+def _weights(model: dict[str, Any], recipe: HfRecipe) -> dict[str, Any]:
     return {key: model[name] for key, name in recipe.adapter.items()} if recipe.adapter else model
 
 
-def _write_whole(saved: Saved, recipe: Recipe, folder: Path) -> None:
+def _write_whole(saved: JobCheckpoint, recipe: HfRecipe, folder: Path) -> None:
     tree, options = saved.contents.tree, Options()
     if recipe.adapter:
         options = replace(options, weights_names={"": WeightsName("adapter_model")})
@@ -90,7 +90,7 @@ def _write_whole(saved: Saved, recipe: Recipe, folder: Path) -> None:
     write_contents(saved.part(optimizer | numbered), locate(folder / "optimizer.pt"), Options(format="torch"))
 
 
-def _write_sharded(saved: Saved, recipe: Recipe, folder: Path) -> None:
+def _write_sharded(saved: JobCheckpoint, recipe: HfRecipe, folder: Path) -> None:
     """As Accelerate saves a model that it has sharded."""
     import torch.distributed.checkpoint as dcp
 
@@ -114,10 +114,10 @@ def _generator_states(entry: bytes, gpus: int) -> dict[str, Any]:
     return states
 
 
-def _write_positions(saved: Saved, recipe: Recipe, progress: Progress, folder: Path) -> None:
+def _write_positions(saved: JobCheckpoint, recipe: HfRecipe, progress: EpochProgress, folder: Path) -> None:
     positions = {
         rank: msgspec.msgpack.encode(
-            Position(
+            ResumePosition(
                 recipe.layout, progress, record.cursor if progress.done else b"", record.entries[GENERATORS]
             )
         )

@@ -19,11 +19,11 @@ from endospore.integrations.hf.progress import (
     POSITION_FILE,
     STATE_FILE,
     TRAINING_FILE,
-    Position,
-    Progress,
+    EpochProgress,
+    ResumePosition,
     read_position,
 )
-from endospore.integrations.trainer_job import Training
+from endospore.integrations.trainer_job import TrainerSession
 from endospore.integrations.trainer_loop import TrainerLoop
 from endospore.pytorch.data import loaders
 from endospore.pytorch.state import generators
@@ -47,16 +47,16 @@ def unwrapped_optimizer(trainer: Trainer) -> Any:
     return optimizer
 
 
-class Run:
+class AttachedTrain:
     """One call of `train`. It stands in for a few of the trainer's methods, on that object alone.
 
     The library's loop over epochs calls `_run_epoch` once, and all epochs run within that call. Each is the
     library's own `_run_epoch`, entered at the right batch in the way that its resume enters it.
     """
 
-    def __init__(self, trainer: Any, training: Training) -> None:
+    def __init__(self, trainer: Any, training: TrainerSession) -> None:
         self.trainer, self._training, self._job = trainer, training, training.job
-        self._loop, self._progress = TrainerLoop(training.job), Progress(0)
+        self._loop, self._progress = TrainerLoop(training.job), EpochProgress(0)
         self._stock: dict[str, Any] = {}
         self._layout: list[int] = []
         self._start: Cursor | None = None
@@ -66,7 +66,7 @@ class Run:
         self._resumes_at = 0, 0  # The epoch and the batch, as the library reckons them.
 
     @contextlib.contextmanager
-    def installed(self) -> Iterator[Run]:
+    def installed(self) -> Iterator[AttachedTrain]:
         trainer, handler = self.trainer, self.trainer.callback_handler
         ours: list[tuple[Any, str, Callable[..., Any]]] = [
             *((trainer, name, functools.partial(self._load, name)) for name in _LOADING),
@@ -92,10 +92,12 @@ class Run:
                 setattr(owner, name, method)
             yield self
 
-    def position_now(self) -> Position:
+    def position_now(self) -> ResumePosition:
         """This rank's, for a checkpoint that the trainer is writing."""
         drawn = msgspec.msgpack.encode(generators.capture())
-        return Position(self._layout, self._progress, self._job.cursor if self._progress.done else b"", drawn)
+        return ResumePosition(
+            self._layout, self._progress, self._job.cursor if self._progress.done else b"", drawn
+        )
 
     # As a protected object.
 
@@ -110,7 +112,7 @@ class Run:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         trainer = self.trainer
-        self._progress = msgspec.convert(state["progress"], Progress)
+        self._progress = msgspec.convert(state["progress"], EpochProgress)
         self._start = state["start"] and Cursor.decode(state["start"])
         for callback in trainer.callback_handler.callbacks:
             vars(callback).update(state["callbacks"].get(type(callback).__name__, {}).get("attributes", {}))
@@ -133,7 +135,7 @@ class Run:
 
     def _resume(self, checkpoint: str | None) -> None:
         epoch, done = self._resumes_at
-        self._progress = Progress(epoch)
+        self._progress = EpochProgress(epoch)
         if checkpoint is None:
             return
         position = read_position(Path(checkpoint), self._job.rank)
@@ -146,7 +148,7 @@ class Run:
             self._progress.begun = self._progress.done > 0 or not self.trainer.control.should_training_stop
             generators.restore(msgspec.msgpack.decode(position.generators))
         elif done:
-            self._progress = Progress(epoch, done, skipped=done, generators_from=checkpoint)
+            self._progress = EpochProgress(epoch, done, skipped=done, generators_from=checkpoint)
         else:
             self._stock["_load_rng_state"](checkpoint)
 
@@ -186,7 +188,7 @@ class Run:
             "optimizer": unwrapped_optimizer(trainer),
             "scheduler": trainer.lr_scheduler,
             "scaler": trainer.accelerator.scaler,
-            "trainer_state": (state := _State(trainer.state)),
+            "trainer_state": (state := _StateWithoutLogs(trainer.state)),
             "trainer_logs": state.logs,
             "trainer_loop": self,
         }
@@ -250,7 +252,7 @@ class Run:
     def _on_epoch_end(self, *args: Any, **kwargs: Any) -> Any:
         self._loop.end_steps()
         last = self._progress
-        self._progress = Progress(
+        self._progress = EpochProgress(
             last.epoch + 1,
             begun=False,
             saved_step=last.saved_step,
@@ -303,7 +305,7 @@ class Run:
         self._progress.saved_step = trainer.state.global_step
 
 
-class _State:
+class _StateWithoutLogs:
     """A `TrainerState` without its `logs`, which are protected apart so that a step does not pack them."""
 
     def __init__(self, state: Any) -> None:

@@ -18,7 +18,7 @@ POSITION_FILE = "position.safetensors"
 VERSION = 2
 
 
-class Progress(msgspec.Struct):
+class EpochProgress(msgspec.Struct):
     """What the library's loop keeps in local variables.
 
     Attributes:
@@ -40,7 +40,7 @@ class Progress(msgspec.Struct):
     learning_rate: float | None = None
 
 
-class Position(msgspec.Struct):
+class ResumePosition(msgspec.Struct):
     """What one rank needs to go on from a checkpoint as if it had never stopped.
 
     Attributes:
@@ -50,18 +50,18 @@ class Position(msgspec.Struct):
     """
 
     layout: list[int]
-    progress: Progress
+    progress: EpochProgress
     cursor: bytes
     generators: bytes
 
-    def at(self, epoch: int, done: int) -> Position:
+    def at(self, epoch: int, done: int) -> ResumePosition:
         """Complete one of version 1 with the place that the library reckons from the step."""
         now, before = map(msgspec.msgpack.decode, (self.generators, self.cursor))
         cursor = Cursor(epoch, epoch, done, start=now, recent=[(done - 1, before)]).encode() if done else b""
-        return Position([], Progress(epoch, done), cursor, self.generators)
+        return ResumePosition([], EpochProgress(epoch, done), cursor, self.generators)
 
 
-def read_position(checkpoint: Path, rank: int) -> Position | None:
+def read_position(checkpoint: Path, rank: int) -> ResumePosition | None:
     """None for a checkpoint that the stock trainer wrote."""
     file = next(filter(Path.exists, (checkpoint / POSITION_FILE, checkpoint / TRAINING_FILE)), None)
     if file is None:
@@ -71,9 +71,9 @@ def read_position(checkpoint: Path, rank: int) -> Position | None:
     if (data := saved.get(key, {}).get(rank)) is None:
         return None
     if version > 1:
-        return msgspec.msgpack.decode(data, type=Position)
+        return msgspec.msgpack.decode(data, type=ResumePosition)
     old = msgspec.msgpack.decode(data, type=dict[str, msgspec.Raw])
-    return Position([], Progress(0), bytes(old["before_batch"]), bytes(old["now"]))
+    return ResumePosition([], EpochProgress(0), bytes(old["before_batch"]), bytes(old["now"]))
 
 
 def require_known(file: Path) -> int:

@@ -9,13 +9,13 @@ import msgspec
 import torch
 
 from endospore.integrations import trainer_export
-from endospore.integrations.trainer_job import Training
+from endospore.integrations.trainer_job import TrainerSession
 from endospore.pytorch.state.modules import unwrapped
 
 _log = logging.getLogger("endospore")
 
 
-class Recipe(msgspec.Struct):
+class HfRecipe(msgspec.Struct):
     """Where a checkpoint goes, and what it looks like.
 
     Attributes:
@@ -31,10 +31,10 @@ class Recipe(msgspec.Struct):
     gpus: int
 
 
-def write(trainer: Any, training: Training, layout: list[int]) -> None:
+def write(trainer: Any, training: TrainerSession, layout: list[int]) -> None:
     model: Any = unwrapped(trainer.model)
     plugin = trainer.accelerator.state.fsdp_plugin if trainer.is_fsdp_enabled else None
-    recipe = Recipe(
+    recipe = HfRecipe(
         output=str(training.output),
         layout=layout,
         adapter=_adapter_names(model),

@@ -6,12 +6,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from endospore.integrations.lightning.attached_trainer import Trainer
     from endospore.integrations.lightning.plugin import CheckpointIO, load_from_checkpoint
-    from endospore.integrations.lightning.trainer import Trainer
 
 __all__ = ["CheckpointIO", "Trainer", "load_from_checkpoint"]
 
-_HOMES = {"CheckpointIO": "plugin", "Trainer": "trainer", "load_from_checkpoint": "plugin"}
+_HOMES = {"CheckpointIO": "plugin", "Trainer": "attached_trainer", "load_from_checkpoint": "plugin"}
 
 
 def __getattr__(name: str) -> Any:

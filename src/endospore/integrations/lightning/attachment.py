@@ -10,7 +10,7 @@ from typing import Any
 
 from endospore.integrations import trainer_job
 from endospore.integrations.lightning import launch_values, loggers
-from endospore.integrations.lightning.fit import NAME, Fit
+from endospore.integrations.lightning.fit import NAME, AttachedFit
 from endospore.integrations.lightning.library import package_of, part
 
 TESTED = ("2.6",)
@@ -58,14 +58,14 @@ def fit(stock: Callable[..., None], trainer: Any, model: Any, *args: Any, **kwar
     global _attached_fits
     if _fitting[-1:] == [trainer]:  # Our own `Trainer`, under the launcher.
         return stock(trainer, model, *args, **kwargs)
-    reason = _objection(trainer) or _objection_to_fit(trainer, model)
+    reason = _why_unsupported(trainer) or _why_fit_unsupported(trainer, model)
     _fitting.append(trainer)
     try:
         if reason:
             trainer_job.decline(NAME, reason)
             return stock(trainer, model, *args, **kwargs)
         _attached_fits += 1
-        with Fit(trainer).installed():
+        with AttachedFit(trainer).installed():
             return stock(trainer, model, *args, **kwargs)
     finally:
         _fitting.pop()
@@ -82,7 +82,7 @@ def run(stock: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> A
 
 
 def _is_for_trainer() -> bool:
-    return bool(_running) and _objection(_running[-1]) is None
+    return bool(_running) and _why_unsupported(_running[-1]) is None
 
 
 def _is_tested(package: str) -> bool:
@@ -90,7 +90,7 @@ def _is_tested(package: str) -> bool:
     return version.startswith(tuple(f"{tested}." for tested in TESTED))
 
 
-def _objection(trainer: Any) -> str | None:
+def _why_unsupported(trainer: Any) -> str | None:
     strategy = trainer.strategy
     if not _is_tested(package_of(trainer)):
         return f"Lightning {part(trainer, ':__version__')} is untested (tested: {', '.join(TESTED)})"
@@ -111,7 +111,7 @@ def _objection(trainer: Any) -> str | None:
     return None
 
 
-def _objection_to_fit(trainer: Any, model: Any) -> str | None:
+def _why_fit_unsupported(trainer: Any, model: Any) -> str | None:
     if _fitting:
         return "it runs inside another fit"
     if _attached_fits and launch_values.is_launched():

@@ -12,7 +12,7 @@ import msgspec
 
 from endospore.api.loading import load
 from endospore.api.saving import save
-from endospore.integrations.trainer_export import Saved
+from endospore.integrations.trainer_export import JobCheckpoint
 from endospore.pytorch.state.serialization import unpack
 from endospore.recovery.runtime.cursor import Cursor
 
@@ -25,7 +25,7 @@ MODEL, LOOPS, SCALER = "model", "lightning_loops", "scaler"
 _log = logging.getLogger("endospore")
 
 
-class Recipe(msgspec.Struct):
+class LightningRecipe(msgspec.Struct):
     """Attributes:
     folder, last, extension: Where the trainer's last checkpoint belongs.
     keeper: The state key of the `ModelCheckpoint` that looks there.
@@ -47,10 +47,10 @@ class Recipe(msgspec.Struct):
     has_loader_state: bool
 
 
-def export(saved: Saved) -> Path:
+def export(saved: JobCheckpoint) -> Path:
     if (written := saved.template / WRITTEN_FILE).exists():
         return Path(written.read_text())
-    recipe, tree = msgspec.convert(saved.recipe, Recipe), saved.contents.tree
+    recipe, tree = msgspec.convert(saved.recipe, LightningRecipe), saved.contents.tree
     checkpoint, weights = load(saved.template / CONSTANT_FILE), saved.load(MODEL)
     loops = msgspec.msgpack.decode(saved.load(LOOPS)["encoded"])
     fit = checkpoint["loops"]["fit_loop"]
@@ -119,7 +119,7 @@ def as_lightning_saves(checkpoint: dict[str, Any]) -> None:
     checkpoint["epoch"] = epochs["current"]["completed"]
 
 
-def name_as_last(checkpoint: dict[str, Any], recipe: Recipe) -> Path:
+def name_as_last(checkpoint: dict[str, Any], recipe: LightningRecipe) -> Path:
     """Choose a path that replaces no other run's file, and tell the checkpoint's `ModelCheckpoint` of it."""
     keeper = checkpoint["callbacks"].get(recipe.keeper, {})
     names = (recipe.last + f"-v{n}" * (n > 0) + recipe.extension for n in itertools.count())

@@ -11,10 +11,17 @@ from typing import Any
 
 from endospore.errors import RecoveryError
 from endospore.integrations import trainer_job
-from endospore.integrations.lightning import attributes, checkpoints, export, launch_values, loggers, state
+from endospore.integrations.lightning import (
+    checkpoint_files,
+    export,
+    followed_objects,
+    launch_values,
+    loggers,
+    state,
+)
 from endospore.integrations.lightning.library import overrides, part, replaced, wrapped
 from endospore.integrations.lightning.loop import Epochs
-from endospore.integrations.trainer_job import Training
+from endospore.integrations.trainer_job import TrainerSession
 from endospore.recovery import observer
 from endospore.recovery.job import open_job
 from endospore.recovery.protocol.messages import RESUME_ME
@@ -24,10 +31,10 @@ NAME = "Lightning's Trainer"
 _STATED = "lightning"  # The followed object that has the states of callbacks and of the datamodule.
 
 
-class Fit:
+class AttachedFit:
     """Stands in for a few methods of the trainer's parts, on those objects alone."""
 
-    _training: Training
+    _training: TrainerSession
     _epochs: Epochs
 
     def __init__(self, trainer: Any) -> None:
@@ -55,7 +62,7 @@ class Fit:
     def _open(self, set_up_environment: Callable[[], None]) -> None:
         trainer, connector = self._trainer, self._trainer._checkpoint_connector
         set_up_environment()
-        if reason := trainer_job.objection(trainer.world_size):
+        if reason := trainer_job.why_unsupported(trainer.world_size):
             trainer_job.decline(NAME, reason)
             path = self._select()
             self._install(wrapped(connector, "resume_start", lambda stock, _, **more: stock(path, **more)))
@@ -92,7 +99,7 @@ class Fit:
         if is_drilled:
             trainer._default_root_dir = str(output)
             loggers.redirect(trainer, output)
-        for index, keeper in enumerate(checkpoints.keepers(trainer)):
+        for index, keeper in enumerate(checkpoint_files.model_checkpoints(trainer)):
             if is_drilled:
                 keeper.dirpath = str(output / f"checkpoints-{index}")
                 keeper._fs = part(trainer, "callbacks.model_checkpoint:get_filesystem")(keeper.dirpath)
@@ -116,7 +123,7 @@ class Fit:
 
     def _choose(self) -> str:
         def stamped(path: Any) -> list[Any]:
-            is_here = checkpoints.is_local(path) and Path(path).exists()
+            is_here = checkpoint_files.is_local(path) and Path(path).exists()
             return [path and str(path), Path(path).stat().st_mtime_ns if is_here else None]
 
         def select() -> Any:
@@ -133,7 +140,7 @@ class Fit:
     def _unless_alone(self, work: Callable[[], None]) -> None:
         job = self._training.job
         if not job.is_alone:
-            with job.unlogged(), attributes.noting_changes(self._trainer, self._changed):
+            with job.unlogged(), followed_objects.noting_changes(self._trainer, self._changed):
                 work()
 
     # Training.
@@ -162,11 +169,11 @@ class Fit:
             )
         self._lacks_checkpoint = False
 
-    def _take_state(self) -> checkpoints.LastCheckpoint:
+    def _take_state(self) -> checkpoint_files.LastCheckpoint:
         trainer, job, loops = self._trainer, self._training.job, self._epochs.loops
         optimizers = {f"optimizer_{i}": optimizer for i, optimizer in enumerate(trainer.optimizers)}
         schedulers = {f"scheduler_{i}": c.scheduler for i, c in enumerate(trainer.lr_scheduler_configs)}
-        files = checkpoints.Files(trainer, self._training)
+        files = checkpoint_files.KnownCheckpoints(trainer, self._training)
         self._install(files.installed())
         protected = {
             export.MODEL: trainer.lightning_module,
@@ -181,8 +188,8 @@ class Fit:
         if trainer.scaler is not None:
             protected[export.SCALER] = trainer.scaler
             others[type(trainer.precision_plugin).__qualname__] = export.SCALER
-        followed = attributes.followed(trainer)
-        job.ignore("trainer._run_sanity_check", *attributes.left_alone(followed))
+        followed = followed_objects.followed(trainer)
+        job.ignore("trainer._run_sanity_check", *followed_objects.left_alone(followed))
         known = [
             trainer.model,
             trainer.strategy,
@@ -193,7 +200,7 @@ class Fit:
         known += [*trainer.callbacks, *trainer.loggers, trainer.profiler]
         job.take_state(protected, followed | {_STATED: stated}, known)
         job.record_always(self._changed)
-        return checkpoints.LastCheckpoint(
+        return checkpoint_files.LastCheckpoint(
             trainer,
             self._training,
             optimizers=list(optimizers),
@@ -217,13 +224,17 @@ class Fit:
     def _stated(self) -> tuple[SimpleNamespace, dict[str, str], dict[str, str]]:
         """These are left to be found, since a state that cannot be stored must not stop the script."""
         trainer, objects, callbacks, others = self._trainer, {}, {}, {}
-        kinds = {"Timer": state.Timed, "ModelCheckpoint": state.Stated, "Callback": state.Reloaded}
+        kinds = {
+            "Timer": state.TimerState,
+            "ModelCheckpoint": state.SavedState,
+            "Callback": state.ReloadedState,
+        }
         for index, callback in enumerate(trainer.callbacks):
             if overrides(callback, part(trainer, ":Callback"), "state_dict"):
                 kind = next(
                     k for n, k in kinds.items() if isinstance(callback, part(trainer, f"callbacks:{n}"))
                 )
-                if self._training.job.is_drilled and kind is not state.Reloaded:
+                if self._training.job.is_drilled and kind is not state.ReloadedState:
                     continue  # Paths and times differ between trials, and a drill exports nothing.
                 objects[f"callback_{index}"] = kind(callback)
                 callbacks[callback.state_key] = f"{_STATED}_callback_{index}"
@@ -231,7 +242,7 @@ class Fit:
             data, part(trainer, ":LightningDataModule"), "state_dict"
         ):
             objects["datamodule"], others[type(data).__qualname__] = (
-                state.Stated(data),
+                state.SavedState(data),
                 f"{_STATED}_datamodule",
             )
         return SimpleNamespace(**objects), callbacks, others
@@ -246,5 +257,10 @@ def _output_folder(trainer: Any) -> Path:
         version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
         versions.append(f"{logger.save_dir or root}/{logger.name}/{version}")
     named = [root] * (Path(root).absolute() != Path.cwd())
-    folders = [*versions, *named, *(keeper.dirpath for keeper in checkpoints.keepers(trainer)), Path.cwd()]
-    return Path(next(filter(checkpoints.is_local, folders)))
+    folders = [
+        *versions,
+        *named,
+        *(keeper.dirpath for keeper in checkpoint_files.model_checkpoints(trainer)),
+        Path.cwd(),
+    ]
+    return Path(next(filter(checkpoint_files.is_local, folders)))

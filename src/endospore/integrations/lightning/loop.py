@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
 
-from endospore.integrations.lightning.batches import Fetcher, FetchReached
+from endospore.integrations.lightning.fetcher import Fetcher, FetchReached
 from endospore.integrations.lightning.library import part, replaced, wrapped
 from endospore.integrations.lightning.state import Loops
 from endospore.integrations.trainer_loop import TrainerLoop

@@ -31,7 +31,7 @@ _CONNECTOR = (
 _RESULT = "cumulated_batch_size", "_forward_cache", "_computed", "_update_count", "has_reset"
 
 
-class Place(msgspec.Struct):
+class DataProgress(msgspec.Struct):
     """Where the fit is in its data.
 
     Attributes:
@@ -56,7 +56,7 @@ class Loops:
     """
 
     def __init__(self, trainer: Any) -> None:
-        self.place, self.was_loaded, self._trainer = Place(), False, trainer
+        self.place, self.was_loaded, self._trainer = DataProgress(), False, trainer
         self._loops = dict(_inner_loops(trainer.fit_loop, "", part(trainer, "loops.loop:_Loop")))
         progress = part(trainer, "loops.progress:_BaseProgress")
         self._counters = {
@@ -95,7 +95,7 @@ class Loops:
         seen.clear()
         seen.update(state["seen"])
         self._trainer._checkpoint_connector._ckpt_path = state["resumed_from"]
-        self.place, self.was_loaded = Place(*state["place"]), True
+        self.place, self.was_loaded = DataProgress(*state["place"]), True
 
 
 def _inner_loops(loop: Any, prefix: str, kind: type) -> Iterator[tuple[str, Any]]:
@@ -151,7 +151,7 @@ class LoggedValues:
         return result
 
 
-class Stated:
+class SavedState:
     """The `state_dict` of a datamodule, for a last checkpoint. Following its attributes brings it back."""
 
     def __init__(self, owner: Any) -> None:
@@ -164,7 +164,7 @@ class Stated:
         pass
 
 
-class Reloaded(Stated):
+class ReloadedState(SavedState):
     """That of a callback, which may hold more than attributes can be followed for."""
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -172,7 +172,7 @@ class Reloaded(Stated):
             self._owner.load_state_dict(copy.deepcopy(state["state"]))
 
 
-class Timed(Reloaded):
+class TimerState(ReloadedState):
     """That of a `Timer`, which adds what it loads to the time since the fit began."""
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -41,15 +41,15 @@ _UNMARKED_VIEWS = (
 _NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 
 
-class Truth(IntEnum):
+class Values(IntEnum):
     """What a storage's values are worth."""
 
     REAL = 0
     GUESSED = 1  # They stand in for values that depend on the model or on other ranks.
-    HOLLOW = 2
+    ABSENT = 2
 
 
-class Observer(Protocol):
+class TensorObserver(Protocol):
     def resized(self, storage: int, nbytes: int) -> None:
         """A storage was made, has changed its size, or with -1, is gone."""
 
@@ -86,7 +86,7 @@ def _unreserved(nbytes: int) -> torch.UntypedStorage:
     return torch.frombuffer(space, dtype=torch.uint8).untyped_storage()
 
 
-class _Forecast(NamedTuple):
+class _OutputSpec(NamedTuple):
     """Each result is a `_Shape`, the index of the input that it is, or a plain value in a list."""
 
     results: list[Any]
@@ -99,13 +99,13 @@ def storage_of(tensor: Tensor) -> int:
     return id(tensor.untyped_storage())
 
 
-class HollowMode(TorchDispatchMode):
-    def __init__(self, observer: Observer) -> None:
+class UnbackedTensorMode(TorchDispatchMode):
+    def __init__(self, observer: TensorObserver) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._observer = observer
         self._fake = fake_tensor.FakeTensorMode(allow_fallback_kernels=False)
-        self._forecasts: dict[object, _Forecast | None] = {}
-        self._truths: dict[int, Truth] = {}
+        self._output_specs: dict[object, _OutputSpec | None] = {}
+        self._values: dict[int, Values] = {}
         self._sizes: dict[int, int] = {}
         self._references: dict[int, object] = {}
 
@@ -132,9 +132,9 @@ class HollowMode(TorchDispatchMode):
             torch._C._set_deterministic_fill_uninitialized_memory(filled)
             self._references.clear()
 
-    def truth(self, tensor: Tensor) -> Truth:
-        known = self._truths.get(storage_of(tensor), Truth.REAL)
-        return max(known, Truth.GUESSED) if tensor.requires_grad else known
+    def values(self, tensor: Tensor) -> Values:
+        known = self._values.get(storage_of(tensor), Values.REAL)
+        return max(known, Values.GUESSED) if tensor.requires_grad else known
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -158,7 +158,7 @@ class HollowMode(TorchDispatchMode):
         if _is_view(operator):
             result = operator(*args, **kwargs)
         else:
-            result = self._run(operator, args, kwargs, inputs, self._forecast(operator, leaves, structure))
+            result = self._run(operator, args, kwargs, inputs, self._output_spec(operator, leaves, structure))
         for tensor in _tensors(result):
             self._track(tensor.untyped_storage())
         self._observer.ran(operator, args, kwargs, result, inputs)
@@ -170,7 +170,7 @@ class HollowMode(TorchDispatchMode):
             result = operator.redispatch(_ON_CPU, *args, **kwargs)
         if issued:
             self._observer.issued(issued)
-            self._doubt(issued.outputs, Truth.GUESSED)
+            self._mark(issued.outputs, Values.GUESSED)
             # The work of the fake backend has no result, which DDP needs.
             future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
             future.set_result(issued.outputs)
@@ -180,49 +180,49 @@ class HollowMode(TorchDispatchMode):
         return result
 
     def _run(
-        self, operator: Any, args: Any, kwargs: Any, inputs: list[Tensor], forecast: _Forecast | None
+        self, operator: Any, args: Any, kwargs: Any, inputs: list[Tensor], spec: _OutputSpec | None
     ) -> Any:
-        truth = max(map(self.truth, inputs), default=Truth.REAL)
+        values = max(map(self.values, inputs), default=Values.REAL)
         written = _written(operator, args, kwargs)
-        if forecast is None:  # The result, or its shape, depends on the values.
-            if truth:
+        if spec is None:  # The result, or its shape, depends on the values.
+            if values:
                 self._observer.read()
             stand_ins = pytree.tree_map_only(Tensor, self.stand_in, (args, kwargs))
             result = operator(*stand_ins[0], **stand_ins[1])
-            self._doubt(_tensors(result), min(truth, Truth.GUESSED))
+            self._mark(_tensors(result), min(values, Values.GUESSED))
             return result
-        if forecast.small and truth < Truth.HOLLOW and all(map(_is_small, written)):
+        if spec.small and values < Values.ABSENT and all(map(_is_small, written)):
             try:
                 result = operator(*args, **kwargs)
             except (RuntimeError, IndexError):
-                if not truth:
+                if not values:
                     raise
             else:
                 for tensor in (made := [*written, *_tensors(result)]):
                     if "empty" in operator._opname:
                         tensor.zero_()
-                    elif truth and tensor.is_floating_point():  # Or a script would take a guess for a fault.
+                    elif values and tensor.is_floating_point():  # Or a script would take a guess for a fault.
                         tensor.nan_to_num_(1.0, 1.0, -1.0)
-                self._doubt(made, truth)
+                self._mark(made, values)
                 return result
-        for index, size in forecast.reshaped.items():
+        for index, size in spec.reshaped.items():
             inputs[index].resize_(size)
         for tensor in written:
             whole = tensor.untyped_storage().nbytes() <= _MOST_REALS * tensor.element_size()
-            self._doubt([tensor], Truth.GUESSED if whole else Truth.HOLLOW)
+            self._mark([tensor], Values.GUESSED if whole else Values.ABSENT)
         results = [
             self._make(operator, one)
             if isinstance(one, _Shape)
             else inputs[one]
             if isinstance(one, int)
             else one[0]
-            for one in forecast.results
+            for one in spec.results
         ]
-        return pytree.tree_unflatten(results, forecast.structure)
+        return pytree.tree_unflatten(results, spec.structure)
 
     def stand_in(self, tensor: Tensor) -> Tensor:
         """The tensor, or if it has no values, ones."""
-        if self.truth(tensor) < Truth.HOLLOW:
+        if self.values(tensor) < Values.ABSENT:
             return tensor
         return torch.ones((), dtype=tensor.dtype).expand(tensor.shape)
 
@@ -231,13 +231,13 @@ class HollowMode(TorchDispatchMode):
         tensor = shape.allocate()
         if tensor.numel() <= _MOST_REALS:
             tensor.fill_(operator.overloadpacket is not _aten.any)
-        self._doubt([tensor], Truth.GUESSED if tensor.numel() <= _MOST_REALS else Truth.HOLLOW)
+        self._mark([tensor], Values.GUESSED if tensor.numel() <= _MOST_REALS else Values.ABSENT)
         return tensor
 
-    def _forecast(self, operator: Any, leaves: list[Any], structure: Any) -> _Forecast | None:
+    def _output_spec(self, operator: Any, leaves: list[Any], structure: Any) -> _OutputSpec | None:
         described = [_Shape.of(leaf) if isinstance(leaf, Tensor) else (type(leaf), leaf) for leaf in leaves]
         key = operator, structure, torch.get_default_dtype(), *described
-        if key not in self._forecasts:
+        if key not in self._output_specs:
             with self._fake:
                 fakes = [one.allocate() if isinstance(one, _Shape) else one[1] for one in described]
                 args, kwargs = pytree.tree_unflatten(fakes, structure)
@@ -245,16 +245,16 @@ class HollowMode(TorchDispatchMode):
                     with _quiet():
                         result = operator(*args, **kwargs)
                 except (*_NEEDS_VALUES, fake_tensor.UnsupportedOperatorException):
-                    self._forecasts[key] = None
+                    self._output_specs[key] = None
                 else:
-                    self._forecasts[key] = _describe(result, fakes, described)
-        return self._forecasts[key]
+                    self._output_specs[key] = _describe(result, fakes, described)
+        return self._output_specs[key]
 
-    def _doubt(self, tensors: Sequence[Tensor], truth: Truth) -> None:
-        for tensor in tensors if truth else ():
+    def _mark(self, tensors: Sequence[Tensor], values: Values) -> None:
+        for tensor in tensors if values else ():
             self._track(storage := tensor.untyped_storage())
             if id(storage) in self._sizes:
-                self._truths[id(storage)] = max(truth, self._truths.get(id(storage), truth))
+                self._values[id(storage)] = max(values, self._values.get(id(storage), values))
 
     def _track(self, storage: torch.UntypedStorage) -> None:
         key = id(storage)
@@ -265,16 +265,16 @@ class HollowMode(TorchDispatchMode):
             self._observer.resized(key, storage.nbytes())
 
     def _forget(self, key: int, _: object) -> None:
-        self._truths.pop(key, None)
+        self._values.pop(key, None)
         del self._sizes[key], self._references[key]
         self._observer.resized(key, -1)
 
 
-def _describe(result: Any, fakes: list[Any], before: list[Any]) -> _Forecast:
+def _describe(result: Any, fakes: list[Any], before: list[Any]) -> _OutputSpec:
     inputs = [(fake, shape) for fake, shape in zip(fakes, before, strict=True) if isinstance(fake, Tensor)]
     places = {id(fake): index for index, (fake, _) in enumerate(inputs)}
     leaves, structure = pytree.tree_flatten(result)
-    return _Forecast(
+    return _OutputSpec(
         [places.get(id(leaf), _Shape.of(leaf)) if isinstance(leaf, Tensor) else [leaf] for leaf in leaves],
         structure,
         {index: tuple(fake.shape) for index, (fake, shape) in enumerate(inputs) if fake.shape != shape.size},

@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, dataloader
 from endospore.errors import UsageError
 from endospore.pytorch.comm.group import NEW_GROUP_TAKES
 from endospore.pytorch.patching import patch
-from endospore.pytorch.tracing.fake_tensors import HollowMode, Truth
+from endospore.pytorch.tracing.fake_tensors import UnbackedTensorMode, Values
 
 _aten = torch.ops.aten
 _COUNTED_AS = {
@@ -38,14 +38,14 @@ _CUDA_ANSWERS = {
 }
 
 
-class Scenery(TorchFunctionMode):
+class FakeWorld(TorchFunctionMode):
     """Changes the calls that would need a GPU or another process.
 
     Attributes:
         gpu: Whether PyTorch is to choose as it does on a GPU. It turns true when the script names one.
     """
 
-    def __init__(self, tensors: HollowMode, on_read: Callable[[], object], *, gpu: bool) -> None:
+    def __init__(self, tensors: UnbackedTensorMode, on_read: Callable[[], object], *, gpu: bool) -> None:
         super().__init__()
         self.gpu, self._tensors, self._on_read = gpu, tensors, on_read
 
@@ -98,7 +98,7 @@ class Scenery(TorchFunctionMode):
 
     def _show(self, function: Any, args: Any, kwargs: Any) -> Any:
         """These get at a tensor's memory without an operator. Printing is no cause for a warning."""
-        if type(args[0]) not in (Tensor, torch.nn.Parameter) or self._tensors.truth(args[0]) is Truth.REAL:
+        if type(args[0]) not in (Tensor, torch.nn.Parameter) or self._tensors.values(args[0]) is Values.REAL:
             return function(*args, **kwargs)
         if function not in (Tensor.__repr__, Tensor.__format__):
             self._on_read()

@@ -37,14 +37,14 @@ class Product(NamedTuple):
     again: Callable[[], torch.Tensor]
 
 
-class _State(threading.local):
+class _Reentry(threading.local):
     inspecting = False
 
 
 @contextlib.contextmanager
 def watch(inspect: Callable[[Product], object]) -> Iterator[None]:
     """Call `inspect` after each product of dense floating-point matrices, forward or backward."""
-    state = _State()
+    state = _Reentry()
 
     def interceptor(operator: Any, run: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = run(*args, **kwargs)
@@ -95,7 +95,7 @@ def uses_short_floats(device: torch.device) -> float:
     return {"tf32": 2.0**-9, "bf16": 2.0**-6}.get(backend.matmul.fp32_precision, 0.0)
 
 
-class Whereabouts:
+class ModuleLocator:
     """Remembers the module behind each product of a forward pass, for its products in the backward pass."""
 
     def __init__(self) -> None:

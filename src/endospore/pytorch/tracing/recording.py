@@ -21,7 +21,7 @@ _OVERWRITING = {*_RANDOM, "fill_", "zero_", "copy_"}
 
 
 @dataclass(frozen=True)
-class Write:
+class InitOp:
     """An elementwise operation on the elements `first` to `stop` of a tensor, counted in C order."""
 
     operator: Any
@@ -42,7 +42,7 @@ class Write:
 
 
 @contextlib.contextmanager
-def recording(tensors: Mapping[str, torch.Tensor]) -> Iterator[dict[str, list[Write]]]:
+def recording(tensors: Mapping[str, torch.Tensor]) -> Iterator[dict[str, list[InitOp]]]:
     """Yields, by name, the writes that decide each tensor's values: none if some value is left undecided."""
     recorder = _Recorder(tensors)
     takes = "tensor", "mean", "std", "a", "b"
@@ -61,7 +61,7 @@ def recording(tensors: Mapping[str, torch.Tensor]) -> Iterator[dict[str, list[Wr
 class _Recorder(TorchDispatchMode):
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.writes: dict[str, list[Write]] = {name: [] for name in tensors}
+        self.writes: dict[str, list[InitOp]] = {name: [] for name in tensors}
         self._names = {tensor.untyped_storage(): name for name, tensor in tensors.items()}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -84,7 +84,7 @@ class _Recorder(TorchDispatchMode):
             first = int(target.storage_offset())
             if kind in _OVERWRITING and target.nbytes == target.untyped_storage().nbytes():
                 self.writes[name].clear()
-            self.writes[name].append(Write(func, first, first + target.numel(), tuple(flat), kwargs))
+            self.writes[name].append(InitOp(func, first, first + target.numel(), tuple(flat), kwargs))
             return target
         return func(*args, **kwargs)
 

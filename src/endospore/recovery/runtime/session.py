@@ -13,7 +13,7 @@ import torch.distributed as dist
 from msgspec.structs import replace
 
 from endospore.checkpoint.save_group import SaveGroup, install_save_group
-from endospore.diagnostics.order.live import Tail
+from endospore.diagnostics.order.recorder import Tail
 from endospore.errors import RecoveryError
 from endospore.pytorch.activity import slow_work_under_way
 from endospore.pytorch.comm.group import world_spec

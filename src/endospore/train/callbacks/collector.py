@@ -21,7 +21,7 @@ from endospore.pytorch.state.modules import name_cleaner
 from endospore.recovery.job import scratch_folder
 from endospore.train.checks import require_choice, require_count
 from endospore.train.context import Callback, RunContext
-from endospore.train.summary.landscape import Drawing, weights_path
+from endospore.train.summary.landscape import LandscapeSettings, weights_path
 from endospore.train.summary.record import SummaryRecord
 
 _SWITCHES = tuple(
@@ -219,7 +219,7 @@ def _pattern(text: Any) -> re.Pattern[str] | None:
         raise UsageError(f"histogram_regular is not a pattern: {error}.") from error
 
 
-def _landscape(options: Mapping[str, Any]) -> tuple[str, Drawing]:
+def _landscape(options: Mapping[str, Any]) -> tuple[str, LandscapeSettings]:
     for name in options:
         keys = ("intervals", "unit", "landscape_size", "num_samples", "create_landscape")
         require_choice("a key of collect_landscape", name, keys)
@@ -231,7 +231,9 @@ def _landscape(options: Mapping[str, Any]) -> tuple[str, Drawing]:
     intervals, sizes = options.get("intervals", ()), options.keys() & {"landscape_size", "num_samples"}
     with contextlib.suppress(TypeError):
         if all(len({*points}) >= 3 and all(type(p) is int and p > 0 for p in points) for points in intervals):
-            return unit, Drawing(tuple(map(tuple, intervals)), **{k: options[k] for k in sizes}, **kinds)
+            return unit, LandscapeSettings(
+                tuple(map(tuple, intervals)), **{k: options[k] for k in sizes}, **kinds
+            )
     raise UsageError(f"intervals are lists of three or more {unit}s each, not {intervals!r:.80}.")
 
 

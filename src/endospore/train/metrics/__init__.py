@@ -3,7 +3,7 @@
 from endospore.train.extras import needs
 
 with needs("torchmetrics", "a metric"):
+    from endospore.train.metrics.catalog import get_metric_fn, names
     from endospore.train.metrics.measures import auc
-    from endospore.train.metrics.registry import get_metric_fn, names
 
 __all__ = ["auc", "get_metric_fn", "names"]

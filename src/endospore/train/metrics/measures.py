@@ -16,7 +16,7 @@ from torchmetrics.utilities import dim_zero_cat
 
 from endospore.errors import UsageError
 from endospore.train.checks import require_choice, require_count
-from endospore.train.metrics.adapters import IGNORED, NO_DATA, alike, as_float, classes_second
+from endospore.train.metrics.input_formats import IGNORED, NO_DATA, alike, as_float, classes_second
 
 _NORMS = {"euclidean": 2.0, "chessboard": math.inf, "taxicab": 1.0}
 _PAIRS_AT_ONCE = 1 << 24

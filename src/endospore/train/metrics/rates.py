@@ -12,7 +12,14 @@ from torchmetrics.utilities import dim_zero_cat
 
 from endospore.errors import UsageError
 from endospore.train.checks import require_choice, require_count
-from endospore.train.metrics.adapters import IGNORED, NO_DATA, Adapted, as_float, classes_second, is_one_hot
+from endospore.train.metrics.input_formats import (
+    IGNORED,
+    NO_DATA,
+    LazyMetric,
+    as_float,
+    classes_second,
+    is_one_hot,
+)
 
 #: The names of each rate, and how it follows from the true and false positives and negatives.
 _RATES: dict[str, Callable[..., torch.Tensor]] = {
@@ -160,8 +167,8 @@ def confusion_rate(
         return tuple(mask if skip_channel or mask.shape[1] == 1 else mask[:, 1:] for mask in masks)
 
     if calculation_method:
-        return Adapted(lambda *_: _RateOfEachSample(name, decrease), prepare)
-    return Adapted(lambda chosen, _: _PooledRate(name, chosen.shape[1], average), prepare)
+        return LazyMetric(lambda *_: _RateOfEachSample(name, decrease), prepare)
+    return LazyMetric(lambda chosen, _: _PooledRate(name, chosen.shape[1], average), prepare)
 
 
 class ROC(Metric):

@@ -23,10 +23,10 @@ from endospore.pytorch.state.modules import name_cleaner
 from endospore.storage.locate import locate
 from endospore.tensors.dtypes import Array
 from endospore.train.checks import require_count
-from endospore.train.evaluation import aside, samples_in
+from endospore.train.data_parallel import is_parallel
+from endospore.train.evaluation import evaluating, samples_in
 from endospore.train.extras import needs
 from endospore.train.objective import Objective
-from endospore.train.ranks import is_parallel
 from endospore.train.summary.record import SummaryRecord
 
 _MARGIN = 0.25
@@ -45,7 +45,7 @@ class Landscape:
     path: Array
 
 
-class Drawing(msgspec.Struct, frozen=True):
+class LandscapeSettings(msgspec.Struct, frozen=True):
     """The settings of `gen_landscapes`, as a collector keeps them beside the weights."""
 
     intervals: tuple[tuple[int, ...], ...] = ()
@@ -94,7 +94,7 @@ class SummaryLandscape:
         """
         with needs("matplotlib", "a landscape"):
             import matplotlib  # noqa: F401 (found missing before the long work, not after it)
-        Drawing(landscape_size=landscape_size, num_samples=num_samples)
+        LandscapeSettings(landscape_size=landscape_size, num_samples=num_samples)
         if is_parallel(model):
             raise UsageError(
                 "a landscape is drawn by one process. Pass a model that is not wrapped or sharded."
@@ -104,7 +104,7 @@ class SummaryLandscape:
         if not kept or any(len(points) < 3 or not {*points} <= {*kept} for points in intervals):
             raise UsageError(f"an interval needs three or more of the points kept in {self._folder}: {kept}.")
         found = []
-        with aside(model, loader), SummaryRecord(self._folder) as record:
+        with evaluating(model, loader), SummaryRecord(self._folder) as record:
             record.listens = False
             surface = _Surface(model, Objective(loss_fn=loss_fn), loader, num_samples)
             for points in [*intervals, *[kept[-1:]] * result]:
@@ -124,7 +124,7 @@ class SummaryLandscape:
     ) -> list[Landscape]:
         """`gen_landscapes`, with the intervals and the settings that were in `collect_landscape`."""
         file, what = locate(self._folder / _SETTINGS), "landscape's settings"
-        drawing = parse_json(read_document(file, what), Drawing, what, file)
+        drawing = parse_json(read_document(file, what), LandscapeSettings, what, file)
         return self.gen_landscapes(model, loader, loss_fn, **msgspec.structs.asdict(drawing))
 
     def clean_ckpt(self) -> None:

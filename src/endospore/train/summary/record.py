@@ -23,7 +23,7 @@ from endospore.errors import StorageError, UsageError
 from endospore.pytorch.state.dtensor import is_dtensor
 from endospore.recovery.rpc.environment import Environment
 from endospore.train.checks import require_choice, require_count
-from endospore.train.summary.graph import graph_of
+from endospore.train.summary.autograd_graph import autograd_graph
 
 Plugin: TypeAlias = Literal[
     "scalar",
@@ -126,7 +126,7 @@ class SummaryRecord:
             raise UsageError(f"a value's name must be a string, not {name!r:.80}.")
         name = f"eval/{name}" if self._mode == "eval" else name
         if plugin == "graph":
-            value = graph_of(value, self._network) if isinstance(value, torch.Tensor) else None
+            value = autograd_graph(value, self._network) if isinstance(value, torch.Tensor) else None
             if not value:
                 warnings.warn(
                     "there is no graph: pass a loss that was computed with gradients.", stacklevel=2

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from endospore.opgen.document import Node, suggestion
+from endospore.opgen.document import YamlNode, suggestion
 from endospore.tensors.dtypes import DTYPES
 
 
@@ -103,7 +103,7 @@ _WORDS |= {"inf": math.inf, ".inf": math.inf, "-inf": -math.inf, "-.inf": -math.
 _DTYPE_NAMES = {name for name, dtype in DTYPES.items() if dtype.kind != "opaque"}
 
 
-def named(node: Node, name: str | None = None) -> Type:
+def named(node: YamlNode, name: str | None = None) -> Type:
     name = "".join((node.text() if name is None else name).split())
     name = name if name in TYPES else name.lower()
     if name not in TYPES:
@@ -131,14 +131,14 @@ def conversion(source: Type, target: Type) -> str | None:
     return f"[{each.format('_item')} for _item in {{0}}]" if source.element else f"({each},)"
 
 
-def literal(node: Node, kind: Type) -> Any:
+def literal(node: YamlNode, kind: Type) -> Any:
     """The value that a default spells. It is parsed as a literal and never evaluated."""
     if node.is_list:
         return tuple(_scalar(item, kind) for item in node.items())
     return _scalar(node, kind)
 
 
-def _scalar(node: Node, kind: Type) -> Any:
+def _scalar(node: YamlNode, kind: Type) -> Any:
     text = node.text()
     if (
         kind is STR

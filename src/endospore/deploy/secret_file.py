@@ -79,7 +79,7 @@ def _random_words(count: int) -> Array:
     return np.frombuffer(os.urandom(8 * count), np.uint64)
 
 
-class _Entry(msgspec.Struct):
+class _StoredScramble(msgspec.Struct):
     shape: Shape
     factors_shape: Shape
     factors: list[float]
@@ -89,7 +89,7 @@ class _Entry(msgspec.Struct):
 
 def encode(scrambles: Mapping[str, Scramble]) -> dict[str, Any]:
     tensors = {
-        name: _Entry(
+        name: _StoredScramble(
             one.shape,
             one.factors.shape,
             one.factors.reshape(-1).tolist(),
@@ -109,7 +109,7 @@ def decode(document: Mapping[str, Any], origin: object) -> dict[str, Scramble]:
         raise UnknownFormatError(f"this is not an {_FORMAT} of version {_VERSION}", path=origin)
     scrambles = {}
     with parsing("secret", origin):
-        for name, entry in msgspec.convert(document.get("tensors"), dict[str, _Entry]).items():
+        for name, entry in msgspec.convert(document.get("tensors"), dict[str, _StoredScramble]).items():
             factors = np.array(entry.factors).reshape(entry.factors_shape)
             if not is_valid_shape(entry.shape) or not (np.isfinite(factors) & (factors != 0)).all():
                 raise ValueError(f"{name!r} has an impossible shape or factor")

@@ -34,7 +34,7 @@ from endospore.train.checks import require_choice, require_count, require_number
 from endospore.train.context import Callback, RunContext
 
 if TYPE_CHECKING:
-    from endospore.train.callbacks.graph import GraphWriter
+    from endospore.train.callbacks.graph_writer import GraphWriter
 
 #: The start of the name of a file in a run's folder that notes the prefix which the run has claimed.
 PREFIX_NOTE = ".prefix-"
@@ -146,7 +146,7 @@ class ModelCheckpoint(Callback):
         self._expired: list[_File] = []
         self._prefix = "" if callable(self._given) else run.call(lambda: self._claim_prefix(run))
         if self._config.graph:
-            from endospore.train.callbacks.graph import GraphWriter
+            from endospore.train.callbacks.graph_writer import GraphWriter
 
             self._graph = GraphWriter(run, self._config.enc_key)
 

@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 
 from endospore.api.loading import load
 from endospore.api.saving import save
-from endospore.deploy import files
+from endospore.deploy import external_weights
 from endospore.errors import CorruptCheckpointError, UnknownFormatError
 from endospore.storage.cipher import create_file
 from endospore.storage.location import Location
@@ -21,7 +21,7 @@ from endospore.storage.location import Location
 _NOTE, _VERSION = "endospore.json", 1
 
 
-class Note(msgspec.Struct, frozen=True):
+class ExportMetadata(msgspec.Struct, frozen=True):
     """What we add to an archive."""
 
     version: int = _VERSION
@@ -37,7 +37,11 @@ def _tables(program: ExportedProgram) -> dict[str, dict[str, Any]]:
 
 
 def write_archive(
-    program: ExportedProgram, location: Location, key: bytes | None, external_bytes: float, note: Note
+    program: ExportedProgram,
+    location: Location,
+    key: bytes | None,
+    external_bytes: float,
+    note: ExportMetadata,
 ) -> list[Location]:
     tables = _tables(program)
     weights = {
@@ -46,7 +50,7 @@ def write_archive(
     }
     distinct = {id(tensor): tensor for table in weights.values() for tensor in table.values()}
     external = sum(tensor.nbytes for tensor in distinct.values()) > external_bytes
-    with files.replacing(location, "safetensors") as beside:
+    with external_weights.replacing(location, "safetensors") as beside:
         if external:
             save(weights, beside, key=key, local=True)
             note = msgspec.structs.replace(note, weights=beside.name)
@@ -73,7 +77,9 @@ def is_archive(data: bytearray) -> bool:
     return data.startswith(b"PK\x03\x04")
 
 
-def read_archive(data: bytearray, location: Location, key: bytes | None) -> tuple[ExportedProgram, Note]:
+def read_archive(
+    data: bytearray, location: Location, key: bytes | None
+) -> tuple[ExportedProgram, ExportMetadata]:
     buffer, extra = io.BytesIO(data), {_NOTE: ""}
     try:
         with zipfile.ZipFile(buffer) as archive:
@@ -85,7 +91,7 @@ def read_archive(data: bytearray, location: Location, key: bytes | None) -> tupl
                 raise zipfile.BadZipFile(f"{damaged} fails its CRC")
         buffer.seek(0)
         program = torch.export.load(buffer, extra_files=extra)
-        note = msgspec.json.decode(extra[_NOTE] or "{}", type=Note)
+        note = msgspec.json.decode(extra[_NOTE] or "{}", type=ExportMetadata)
     except UnknownFormatError:
         raise
     except Exception as error:
@@ -96,7 +102,7 @@ def read_archive(data: bytearray, location: Location, key: bytes | None) -> tupl
     if note.version != _VERSION:
         raise UnknownFormatError(f"export version {note.version} needs a newer endospore", path=location)
     if note.weights is not None:
-        stored = load(files.beside(location, note.weights), key=key, arrays="torch")
+        stored = load(external_weights.beside(location, note.weights), key=key, arrays="torch")
         made: dict[int, torch.Tensor] = {}
         for kind, table in _tables(program).items():
             for name, tensor in stored[kind].items():

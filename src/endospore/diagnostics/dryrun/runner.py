@@ -20,13 +20,13 @@ from endospore.api import checkpoint_series, loading, saving
 from endospore.checkpoint.load_report import LoadReport
 from endospore.checkpoint.save_group import SaveGroup, install_save_group
 from endospore.diagnostics.dryrun import switch
-from endospore.diagnostics.dryrun.meter import Enough, Meter
-from endospore.diagnostics.dryrun.report import DryRunReport
-from endospore.diagnostics.order.records import RecordWriter
+from endospore.diagnostics.dryrun.dryrun_report import DryRunReport
+from endospore.diagnostics.dryrun.usage import DryRunFinished, UsageTracker
+from endospore.diagnostics.order.collective_log import CollectiveLogWriter
 from endospore.errors import EndosporeError, UsageError
 from endospore.host.cpulists import MAX_CPUS
-from endospore.pytorch.tracing.fake_tensors import HollowMode
-from endospore.pytorch.tracing.fake_world import Scenery, answer
+from endospore.pytorch.tracing.fake_tensors import UnbackedTensorMode
+from endospore.pytorch.tracing.fake_world import FakeWorld, answer
 
 
 def dry_run(
@@ -56,26 +56,26 @@ def dry_run(
         raise UsageError(
             "a function takes no arguments." if callable(script) else f"there is no script {script}."
         )
-    meter = Meter(steps)
-    scenery = Scenery(HollowMode(meter), meter.read, gpu=gpu)
+    usage = UsageTracker(steps)
+    fake_world = FakeWorld(UnbackedTensorMode(usage), usage.read, gpu=gpu)
     try:
         with (
             _without_checkpoints(),
-            meter.installed(),
-            scenery.installed(rank, world_size),
+            usage.installed(),
+            fake_world.installed(rank, world_size),
             switch.switched_on(),
         ):
             script() if callable(script) else _run_script(Path(script), arguments)
-    except Enough:
+    except DryRunFinished:
         pass
     except SystemExit as stop:
         if stop.code:
             raise EndosporeError(f"the script exited with {stop.code!r:.300}.") from stop
     if record is not None:
-        with contextlib.closing(RecordWriter(Path(record), rank, 0)) as writer:
-            for operation in meter.operations:
+        with contextlib.closing(CollectiveLogWriter(Path(record), rank, 0)) as writer:
+            for operation in usage.operations:
                 writer.write(operation)
-    return meter.report(rank=rank, world_size=world_size, gpu=scenery.gpu)
+    return usage.report(rank=rank, world_size=world_size, gpu=fake_world.gpu)
 
 
 def _run_script(path: Path, arguments: Sequence[str]) -> None:

@@ -17,7 +17,7 @@ IGNORED = -100  # The label that torch's losses pass over.
 NO_DATA = "this metric has had no data. Call `update` first."
 
 
-class Adapted(WrapperMetric):
+class LazyMetric(WrapperMetric):
     """`prepare` turns the inputs into those of the metric that `build` makes from the first of them."""
 
     def __init__(
@@ -59,7 +59,7 @@ def classification(
     finish: Callable[[Any], Any] = lambda value: value,
     prepare: Callable[..., tuple[Any, ...]] | None = None,
     **options: Any,
-) -> Adapted:
+) -> LazyMetric:
     """`metric` is one of torchmetrics' classes that take a `task`."""
     require_choice("eval_type", eval_type, ("classification", "multilabel"))
     options = {"ignore_index": IGNORED, **options}
@@ -71,7 +71,9 @@ def classification(
             return metric(task="multiclass", **{"num_classes": prediction.shape[1], **options})
         return metric(task="multiclass" if options.get("num_classes", 2) > 2 else "binary", **options)
 
-    return Adapted(build, prepare or (_multilabel if eval_type == "multilabel" else classes_second), finish)
+    return LazyMetric(
+        build, prepare or (_multilabel if eval_type == "multilabel" else classes_second), finish
+    )
 
 
 def _multilabel(prediction: Any, target: Any) -> tuple[torch.Tensor, torch.Tensor]:

@@ -24,7 +24,7 @@ def attach() -> None:
     """Open a job where `TrainingArguments` would make a group, or a script that has a trainer in reach."""
     devices: Any = vars(TrainingArguments).get("_setup_devices")
     if not isinstance(devices, functools.cached_property):
-        return  # Of a version that `objection` refuses.
+        return  # Of a version that `why_unsupported` refuses.
     set_up = devices.func
 
     def noting(arguments: TrainingArguments) -> Any:
@@ -38,7 +38,7 @@ def attach() -> None:
     trainer_job.claim_group(_is_for_trainer)
 
 
-def objection(arguments: TrainingArguments | None) -> str | None:
+def why_unsupported(arguments: TrainingArguments | None) -> str | None:
     """Why a trainer with these arguments has to run as it is."""
     if not transformers.__version__.startswith(tuple(f"{version}." for version in TESTED)):
         return f"transformers {transformers.__version__} is untested (tested: {', '.join(TESTED)})"
@@ -62,9 +62,9 @@ def objection(arguments: TrainingArguments | None) -> str | None:
 
 def _is_for_trainer() -> bool:
     if _being_set_up:
-        return objection(_being_set_up[-1]) is None
+        return why_unsupported(_being_set_up[-1]) is None
     base = getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
-    if base is None or objection(None) or "deepspeed" in sys.modules:
+    if base is None or why_unsupported(None) or "deepspeed" in sys.modules:
         return False
     values = (value for scope in Stack().scopes for value in scope.read().values())
     return any(issubclass(type(value), type) and issubclass(value, base) for value in values)

@@ -12,8 +12,8 @@ from torch import nn
 from endospore.errors import UsageError
 from endospore.formats.mindspore.strategy import Strategy, write_strategy
 from endospore.formats.mindspore.tensor_layout import TensorLayout
-from endospore.parallel import ranks
-from endospore.parallel.replicas import Slice, state_tensors, survey
+from endospore.parallel import group_ops
+from endospore.parallel.replica_groups import Slice, state_tensors, survey
 from endospore.storage.locate import locate
 from endospore.storage.location import PathLike
 
@@ -34,7 +34,9 @@ def save_strategy(module: nn.Module, path: PathLike, *, only_trainable: bool = F
         at: {name: _layout(name, [slices[name] for slices in stage]) for name in stage[0]}
         for at, stage in enumerate(stages)
     }
-    ranks.together(lambda: None if ranks.own_rank() else write_strategy(Strategy(layouts), locate(path)))
+    group_ops.together(
+        lambda: None if group_ops.own_rank() else write_strategy(Strategy(layouts), locate(path))
+    )
 
 
 def _layout(name: str, slices: Sequence[Slice]) -> TensorLayout:

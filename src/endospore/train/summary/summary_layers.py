@@ -11,7 +11,7 @@ from endospore.pytorch.state.training import local
 from endospore.train.summary.record import Plugin, listening
 
 
-class _Summary(nn.Module):
+class _SummaryLayer(nn.Module):
     _plugin: ClassVar[Plugin]
 
     def forward(self, name: str, value: Any) -> None:
@@ -29,25 +29,25 @@ def _offer(plugin: Plugin, name: str, value: Any) -> None:
         record.add_value(plugin, name, local(value) if isinstance(value, torch.Tensor) else value)
 
 
-class ScalarSummary(_Summary):
+class ScalarSummary(_SummaryLayer):
     """Called as `summary(name, number)` in a module's `forward`."""
 
     _plugin = "scalar"
 
 
-class ImageSummary(_Summary):
+class ImageSummary(_SummaryLayer):
     """Called as `summary(name, images)` in a module's `forward`."""
 
     _plugin = "image"
 
 
-class TensorSummary(_Summary):
+class TensorSummary(_SummaryLayer):
     """Called as `summary(name, tensor)` in a module's `forward`. The tensor is stored whole."""
 
     _plugin = "tensor"
 
 
-class HistogramSummary(_Summary):
+class HistogramSummary(_SummaryLayer):
     """Called as `summary(name, tensor)` in a module's `forward`."""
 
     _plugin = "histogram"

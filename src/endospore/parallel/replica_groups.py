@@ -9,7 +9,7 @@ import msgspec
 import torch
 from torch import nn
 
-from endospore.parallel import ranks
+from endospore.parallel import group_ops
 from endospore.pytorch.state import dtensor
 from endospore.pytorch.state.modules import ModuleStates
 from endospore.pytorch.state.tensors import FROM_TORCH
@@ -41,7 +41,9 @@ def survey(tensors: dict[str, torch.Tensor]) -> list[dict[str, Slice]]:
         sharded = dtensor.layout(tensor, dtype, name) if dtensor.is_dtensor(tensor) else None
         return Slice(dtype.name, shape, sharded.shards if sharded else (Region.whole(shape),))
 
-    return ranks.exchange(lambda: {name: describe(name, t) for name, t in tensors.items()}, dict[str, Slice])
+    return group_ops.exchange(
+        lambda: {name: describe(name, t) for name, t in tensors.items()}, dict[str, Slice]
+    )
 
 
 def groups_of(held: list[dict[str, Slice]]) -> dict[str, Groups]:
@@ -70,5 +72,5 @@ def broadcast_parameters(module: nn.Module) -> None:
     for name, groups in groups_of(survey(tensors)).items():
         for group in groups:
             names[group].append(name)
-    for group, handle in ranks.own_groups(group for group in names if len(group) > 1).items():
-        ranks.send_weights([local(tensors[name]).detach() for name in names[group]], group[0], handle)
+    for group, handle in group_ops.own_groups(group for group in names if len(group) > 1).items():
+        group_ops.send_weights([local(tensors[name]).detach() for name in names[group]], group[0], handle)

@@ -47,7 +47,7 @@ class LearningRateScheduler(Callback):
         _change_rates(run, lambda rate: self._function(rate, run.cur_step_num))
 
 
-class _Watcher(Callback):
+class _MetricMonitor(Callback):
     """Judges "loss" and "epoch_loss" at the end of each epoch, and any other number after each validation."""
 
     def __init__(self, monitor: str, mode: Mode, min_delta: float, patience: int, verbose: bool) -> None:
@@ -89,7 +89,7 @@ class _Watcher(Callback):
         raise NotImplementedError
 
 
-class ReduceLROnPlateau(_Watcher):
+class ReduceLROnPlateau(_MetricMonitor):
     """Multiplies the rates by `factor` once `patience` judgements in a row have brought no improvement.
 
     An improvement is more than `min_delta`. After a cut, the `cooldown`th judgement is the first to count.
@@ -135,7 +135,7 @@ class ReduceLROnPlateau(_Watcher):
                     say(run, f"Epoch {run.cur_epoch_num}: the learning rate is now {rates}")
 
 
-class EarlyStopping(_Watcher):
+class EarlyStopping(_MetricMonitor):
     """Ends the run once `patience` judgements in a row, and at least one, have brought no improvement.
 
     An improvement beats the best so far, and `baseline`, by more than `min_delta`. With
@@ -165,13 +165,13 @@ class EarlyStopping(_Watcher):
         super().__init__(monitor, mode, min_delta, patience, verbose)
         require_number("baseline", baseline)
         self._baseline, self._restores = baseline, restore_best_weights
-        self._copy: _Copy | None = None
+        self._copy: _BestWeights | None = None
 
     def on_train_begin(self, run: RunContext) -> None:
         super().on_train_begin(run)
         self.best_epoch = self.stopped_epoch = 0
         if self._restores:
-            self._copy = run.protect("best_weights", lambda: _Copy(run.network))
+            self._copy = run.protect("best_weights", lambda: _BestWeights(run.network))
 
     def on_train_end(self, run: RunContext) -> None:
         if self._copy and self.best_epoch:
@@ -193,7 +193,7 @@ class EarlyStopping(_Watcher):
             run.request_stop()
 
 
-class _Copy(nn.Module):
+class _BestWeights(nn.Module):
     """A model's tensors under the same names. As a module, a job recovers them as it does the model's."""
 
     def __init__(self, model: nn.Module) -> None:

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from endospore.errors import UsageError
-from endospore.opgen import types
-from endospore.opgen.document import Faults, Node, SpecError, is_import_path, is_special, read, suggestion
-from endospore.opgen.operators import DEVICES, REQUIRED, Argument, Operator, parse_operator
+from endospore.opgen import value_types
+from endospore.opgen.document import Faults, SpecError, YamlNode, is_import_path, is_special, read, suggestion
+from endospore.opgen.operators import DEVICES, REQUIRED, Argument, OperatorSpec, parse_operator
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ class Overload:
 
     function: str
     label: str
-    operator: Operator
+    operator: OperatorSpec
     positional: tuple[Argument, ...]
     keyword_only: tuple[Argument, ...]
     fallback: str
@@ -50,7 +50,7 @@ class Overload:
     is_function: bool
     #: The argument that is `self`, if it is a tensor's method.
     receiver: Argument | None
-    node: Node
+    node: YamlNode
 
     @property
     def name(self) -> str:
@@ -82,12 +82,12 @@ class _Operators:
     """A folder's operators, by name and by each way to spell their file's path."""
 
     def __init__(self) -> None:
-        self.by_name: dict[str, Operator] = {}
-        self._by_file: defaultdict[str, list[Operator]] = defaultdict(list)
+        self.by_name: dict[str, OperatorSpec] = {}
+        self._by_file: defaultdict[str, list[OperatorSpec]] = defaultdict(list)
         #: The names of operators with a fault, and the spellings of their files.
         self.broken: set[str] = set()
 
-    def add(self, name: str, node: Node, spellings: list[str]) -> None:
+    def add(self, name: str, node: YamlNode, spellings: list[str]) -> None:
         earlier = self.by_name.get(name)
         if earlier and node.path.stem.endswith("_method") and not earlier.is_deprecated:
             name = f"deprecated_{name}"
@@ -102,7 +102,7 @@ class _Operators:
         for spelling in spellings:
             self._by_file[spelling].append(self.by_name[name])
 
-    def in_file(self, node: Node) -> Operator:
+    def in_file(self, node: YamlNode) -> OperatorSpec:
         """The one operator of a file, or else the operator that the file is named for."""
         file = node.text()
         candidates, name = self._by_file.get(file, []), file.removesuffix("_op.yaml")
@@ -122,7 +122,7 @@ def read_spec(folder: Path) -> list[Function]:
     if not folder.is_dir():
         raise UsageError(f"{folder} is not a folder. Name the one that holds the YAML files.")
     operators, faults = _Operators(), Faults()
-    public: list[tuple[str, Node]] = []
+    public: list[tuple[str, YamlNode]] = []
     unread = False
     # A deprecated method gives way to an operator of its name, so it is read later.
     for path in sorted(folder.rglob("*"), key=lambda path: (path.stem.endswith("_method"), path.parts)):
@@ -155,12 +155,12 @@ class _Functions:
     def __init__(self, operators: _Operators, faults: Faults, *, complete: bool) -> None:
         self._operators, self._faults, self._complete = operators, faults, complete
         self._made: dict[str, Function] = {}
-        self._aliases: dict[str, Node] = {}
+        self._aliases: dict[str, YamlNode] = {}
         #: Where each public name is defined, even if that has a fault.
-        self._places: dict[str, Node] = {}
-        self._descriptions: list[tuple[str, Node]] = []
+        self._places: dict[str, YamlNode] = {}
+        self._descriptions: list[tuple[str, YamlNode]] = []
 
-    def of(self, public: list[tuple[str, Node]]) -> list[Function]:
+    def of(self, public: list[tuple[str, YamlNode]]) -> list[Function]:
         self._each(self._define, public)
         named, used = {*self._places}, {o.operator.name for f in self._made.values() for o in f.overloads}
         for operator in self._operators.by_name.values():
@@ -175,13 +175,13 @@ class _Functions:
             with self._faults.noted(), contextlib.suppress(_BrokenError):
                 step(name, entry)
 
-    def _claim(self, name: str, node: Node) -> None:
+    def _claim(self, name: str, node: YamlNode) -> None:
         if not is_special(name) and node.name(name) in _TAKEN_FUNCTIONS:
             raise node.error(f"a function cannot be called {name!r}, which has another use")
         if self._places.setdefault(name, node) is not node:
             raise node.error(f"the function {name!r} is defined twice; first at {self._places[name].place}")
 
-    def _define(self, name: str, node: Node) -> None:
+    def _define(self, name: str, node: YamlNode) -> None:
         items = node.items()
         keys = items[0].entries() if len(items) == 1 else {}
         if "args" in keys:
@@ -199,7 +199,7 @@ class _Functions:
             self._aliases[special] = node.beside(name)
         self._made[name] = Function(name, _overloads(name, node, self._operators))
 
-    def _define_alone(self, name: str, operator: Operator) -> None:
+    def _define_alone(self, name: str, operator: OperatorSpec) -> None:
         """An operator that no API file uses. A required argument after a default begins the keywords."""
         self._claim(name, operator.node)
         arguments = operator.arguments
@@ -222,13 +222,13 @@ class _Functions:
         )
         self._made[name] = Function(name, (_checked(overload),))
 
-    def _attach_alias(self, name: str, node: Node) -> None:
+    def _attach_alias(self, name: str, node: YamlNode) -> None:
         function = self._function(name, node, "")
         if is_special(name) and not any(overload.receiver for overload in function.overloads):
             raise node.error(f"{name} can only be a method, and {function.name!r} has no tensor interface")
         self._made[function.name] = replace(function, aliases=(*function.aliases, name))
 
-    def _describe(self, name: str, node: Node) -> None:
+    def _describe(self, name: str, node: YamlNode) -> None:
         """MindSpore also describes operators that are only overloads, or have no function."""
         operator = None if name in self._places else self._operators.by_name.get(name)
         if operator and (name := operator.function or "") not in self._made:
@@ -237,7 +237,7 @@ class _Functions:
         joined = f"{function.description}\n\n{node.text()}".strip()
         self._made[function.name] = replace(function, description=joined)
 
-    def _function(self, name: str, node: Node, purpose: str) -> Function:
+    def _function(self, name: str, node: YamlNode, purpose: str) -> Function:
         """The function of this name, or the one that its aliases lead to."""
         seen: set[str] = set()
         while name in self._aliases:
@@ -252,7 +252,7 @@ class _Functions:
         raise node.error(f"there is no function {name!r:.80}{purpose}. {suggestion(name, self._places)}")
 
 
-def _overloads(name: str, node: Node, operators: _Operators) -> tuple[Overload, ...]:
+def _overloads(name: str, node: YamlNode, operators: _Operators) -> tuple[Overload, ...]:
     found: dict[str, Overload] = {}
     if not node.items():
         raise node.error(f"{name!r} needs at least one overload")
@@ -274,7 +274,7 @@ def _hides(earlier: Overload, later: Overload) -> bool:
     return shared and (earlier.positional, earlier.keyword_only) == (later.positional, later.keyword_only)
 
 
-def _overload(name: str, node: Node, operators: _Operators, *, alone: bool) -> Overload:
+def _overload(name: str, node: YamlNode, operators: _Operators, *, alone: bool) -> Overload:
     fields = node.fields((*_OVERLOAD_KEYS, *DEVICES, "description"), required=("op_yaml", "py_method"))
     operator = operators.in_file(fields["op_yaml"])
 
@@ -286,7 +286,7 @@ def _overload(name: str, node: Node, operators: _Operators, *, alone: bool) -> O
 
     strict, keywords = arguments_in("disable_scalar_tensor"), set(arguments_in("kwonlyargs"))
     arguments = tuple(
-        replace(a, casts=tuple(c for c in a.casts if c is not types.TENSOR)) if a.name in strict else a
+        replace(a, casts=tuple(c for c in a.casts if c is not value_types.TENSOR)) if a.name in strict else a
         for a in operator.arguments
     )
     positional, keyword_only = (
@@ -302,7 +302,7 @@ def _overload(name: str, node: Node, operators: _Operators, *, alone: bool) -> O
     interface = fields["interface"].words() if "interface" in fields else ["function"]
     if not interface or not {"tensor", "function"}.issuperset(interface):
         raise fields["interface"].error("the interface is 'tensor', 'function' or 'tensor, function'")
-    receivers = [a for a in positional if a.name in _RECEIVERS and a.type is types.TENSOR]
+    receivers = [a for a in positional if a.name in _RECEIVERS and a.type is value_types.TENSOR]
     if "tensor" in interface and len(receivers) != 1:
         raise fields["interface"].error(
             f"a method needs exactly one positional tensor named {', '.join(_RECEIVERS)}, and "
@@ -329,13 +329,13 @@ def _overload(name: str, node: Node, operators: _Operators, *, alone: bool) -> O
     )
 
 
-def _import_path(node: Node) -> str:
+def _import_path(node: YamlNode) -> str:
     if not is_import_path(node.text()):
         raise node.error(f"{node.text()!r:.80} is neither a function's name nor a dotted path to one")
     return node.text()
 
 
-def _is_native(node: Node, operator: Operator) -> bool:
+def _is_native(node: YamlNode, operator: OperatorSpec) -> bool:
     """MindSpore's word means a kernel only where torch can use one. Ours insists."""
     if node.text() not in ("pyboost", "native", "py_method"):
         raise node.error(f"a device takes 'native' (or 'pyboost') or 'py_method', not {node.text()!r:.80}")
@@ -359,7 +359,7 @@ def _checked(overload: Overload) -> Overload:
 
 
 def _check_kernels(functions: list[Function], faults: Faults) -> None:
-    owners: dict[str, Operator] = {}
+    owners: dict[str, OperatorSpec] = {}
     for overload in (overload for function in functions for overload in function.overloads):
         for device in overload.native:
             operator, kernel = overload.operator, overload.operator.kernel(device)

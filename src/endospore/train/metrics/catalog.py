@@ -12,8 +12,8 @@ import torchmetrics as tm
 
 from endospore.errors import UsageError
 from endospore.train.checks import require_choice, require_count, require_number
-from endospore.train.metrics import adapters, measures, rates
-from endospore.train.metrics.adapters import Adapted, classification
+from endospore.train.metrics import input_formats, measures, rates
+from endospore.train.metrics.input_formats import LazyMetric, classification
 
 
 class UnknownMetricError(UsageError, KeyError):
@@ -59,8 +59,8 @@ def _confusion_matrix(
 
     def decided(prediction: Any, target: Any) -> tuple[torch.Tensor, torch.Tensor]:
         prediction, target = torch.as_tensor(prediction), torch.as_tensor(target)
-        if prediction.shape != target.shape or adapters.is_one_hot(target):
-            prediction, target = adapters.classes_second(prediction, target)
+        if prediction.shape != target.shape or input_formats.is_one_hot(target):
+            prediction, target = input_formats.classes_second(prediction, target)
         if prediction.is_floating_point() and prediction.ndim == target.ndim:
             prediction = (prediction >= threshold).long()
         return prediction, target.long()
@@ -69,7 +69,7 @@ def _confusion_matrix(
 
 
 def _bleu(n_gram: int = 4, smooth: bool = False) -> tm.Metric:
-    return Adapted(lambda *_: measures.Bleu(n_gram, smooth), adapters.sentences)
+    return LazyMetric(lambda *_: measures.Bleu(n_gram, smooth), input_formats.sentences)
 
 
 def _hausdorff(

@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from endospore.diagnostics.order import flight, mindspore, records
+from endospore.diagnostics.order import collective_log, flight, mindspore
 from endospore.diagnostics.order.check import check_traces
-from endospore.diagnostics.order.report import OrderReport
+from endospore.diagnostics.order.order_report import OrderReport
 from endospore.diagnostics.order.trace import Trace
 from endospore.errors import EndosporeError, UsageError
 from endospore.host.cpulists import MAX_CPUS
@@ -33,7 +33,8 @@ def check_order(*paths: str | os.PathLike[str], all_ranks: bool | None = None) -
             found = list(_find(path))
         if not found:
             raise UsageError(
-                f"{path} holds no rank-N{records.SUFFIX}, no rank_N/execute_order/{mindspore.FILE_NAME} "
+                f"{path} holds no rank-N{collective_log.SUFFIX}, "
+                f"no rank_N/execute_order/{mindspore.FILE_NAME} "
                 "and no flight-recorder dump whose name ends in its rank."
             )
         for rank, file in found:
@@ -52,8 +53,8 @@ def _find(path: Path) -> Iterator[tuple[int, Path]]:
             continue
         if file.name == mindspore.FILE_NAME:
             match = re.search(r"/rank_([0-9]{1,9})(/execute_order)?$", file.absolute().parent.as_posix())
-        elif file.name.endswith(records.SUFFIX):
-            match = re.fullmatch(r"rank-([0-9]{1,9})", file.name.removesuffix(records.SUFFIX))
+        elif file.name.endswith(collective_log.SUFFIX):
+            match = re.fullmatch(r"rank-([0-9]{1,9})", file.name.removesuffix(collective_log.SUFFIX))
         else:
             match = re.search(r"([0-9]{1,9})(\.json|\.pkl|\.pickle)?$", file.name)
             match = match if match and flight.looks_like_dump(file) else None
@@ -67,8 +68,8 @@ def _read(files: dict[int, Path]) -> dict[int, Trace]:
         with _reading(file):
             if file.name == mindspore.FILE_NAME:
                 tables[rank] = mindspore.read_csv(file)
-            elif file.name.endswith(records.SUFFIX):
-                ours[rank] = records.read_record(file)
+            elif file.name.endswith(collective_log.SUFFIX):
+                ours[rank] = collective_log.read_record(file)
             else:
                 dumps[rank] = flight.read_dump(file)
     if len(files) not in (len(tables), len(ours), len(dumps)):

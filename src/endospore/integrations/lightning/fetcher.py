@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from endospore.integrations.lightning.library import part, replaced
-from endospore.integrations.lightning.state import Loops, Place
+from endospore.integrations.lightning.state import DataProgress, Loops
 from endospore.integrations.trainer_loop import TrainerLoop
 from endospore.pytorch.data.loaders import length
 from endospore.pytorch.state import generators
@@ -51,7 +51,7 @@ class Fetcher:
         self.close()
         source = self.source  # Every worker must see the samplers before they hear of an epoch.
         if not self._is_rebuilding:
-            place = self._loops.place = Place(is_early=not self.is_in_epoch)
+            place = self._loops.place = DataProgress(is_early=not self.is_in_epoch)
             if not self._job.is_catching_up:
                 with replaced(self, "_is_beginning", True):
                     place.start = source.begin()
@@ -73,7 +73,7 @@ class Fetcher:
     @property
     def loader(self) -> Any:
         first = self._combined.flattened[0]
-        return first if self._combined.iterables is first else _Several(self._combined)
+        return first if self._combined.iterables is first else _CombinedBatches(self._combined)
 
     @property
     def source(self) -> BatchSource:
@@ -146,7 +146,7 @@ class Fetcher:
         getattr(loop, "_seen_batches_per_dataloader", {}).update(seen)
 
 
-class _Several:
+class _CombinedBatches:
     """The batches of several loaders, as Lightning combines them."""
 
     def __init__(self, combined: Any) -> None:

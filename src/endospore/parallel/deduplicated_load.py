@@ -16,7 +16,7 @@ from endospore.api.loading import open_selected
 from endospore.checkpoint.load_report import LoadReport
 from endospore.checkpoint.selection import Rename, Select, Selection
 from endospore.formats.options import Options
-from endospore.parallel import ranks
+from endospore.parallel import group_ops
 from endospore.pytorch.state.restore import TorchRestore
 from endospore.storage.locate import locate
 from endospore.storage.location import PathLike
@@ -67,12 +67,12 @@ def load_deduplicated(
         report = restore.apply()
 
     with contextlib.ExitStack() as opened:
-        plans = ranks.exchange(plan, tuple[list[str], list[Piece]])
+        plans = group_ops.exchange(plan, tuple[list[str], list[Piece]])
         unclaimed = set.intersection(*(set(unexpected) for unexpected, _ in plans))
         restore.unexpected = [name for name in restore.unexpected if name in unclaimed]
-        ranks.together(restore.check)
+        group_ops.together(restore.check)
         restore.share([pieces for _, pieces in plans])
-        ranks.together(apply)
+        group_ops.together(apply)
     return report
 
 
@@ -105,24 +105,24 @@ class _SharedRestore(TorchRestore):
             reader = min(holding, key=load.__getitem__)
             load[reader] += self._nbytes(piece)
             dealt[reader].setdefault(tuple(holding), []).append(piece)
-        handles = ranks.own_groups(holders.values())
+        handles = group_ops.own_groups(holders.values())
         turns = [
             [
                 (group, bucket)
                 for group, pieces in own.items()
-                for bucket in ranks.buckets(pieces, self._nbytes)
+                for bucket in group_ops.buckets(pieces, self._nbytes)
             ]
             for own in dealt
         ]
         for turn in zip_longest(*turns, fillvalue=((), [])):
-            mine = self._allocate(turn[ranks.own_rank()][1])
-            ranks.together(partial(self._read, mine))
+            mine = self._allocate(turn[group_ops.own_rank()][1])
+            group_ops.together(partial(self._read, mine))
             for reader, (group, bucket) in enumerate(turn):
                 if group in handles:
-                    parts = mine if reader == ranks.own_rank() else self._allocate(bucket)
+                    parts = mine if reader == group_ops.own_rank() else self._allocate(bucket)
                     if len(group) > 1:
                         flat = [torch.from_numpy(part.reshape(-1).view(np.uint8)) for part in parts.values()]
-                        ranks.send_weights(flat, reader, handles[group])
+                        group_ops.send_weights(flat, reader, handles[group])
                     for piece, part in parts.items():
                         for deliver in self.wanted[piece]:
                             deliver(part)

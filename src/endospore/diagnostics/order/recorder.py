@@ -17,12 +17,12 @@ import torch.distributed as dist
 from endospore.api.live import current_save_group
 from endospore.diagnostics.order import hangs
 from endospore.diagnostics.order.check import check_traces
-from endospore.diagnostics.order.records import RecordWriter
-from endospore.diagnostics.order.report import OrderReport
+from endospore.diagnostics.order.collective_log import CollectiveLogWriter
+from endospore.diagnostics.order.order_report import OrderReport
 from endospore.diagnostics.order.trace import (
     PAIRWISE,
-    Channel,
     Operation,
+    Pairing,
     Trace,
     format_shapes,
     kind_of,
@@ -58,7 +58,7 @@ class Recording:
     ) -> None:
         self._rank, self._manager, self._folder, self._keep = rank, manager, folder, keep
         self._lock = threading.Lock()
-        self._writer: RecordWriter | None = None
+        self._writer: CollectiveLogWriter | None = None
         self._begin()
         self._listening = contextlib.ExitStack()
         self._listening.enter_context(collectives.listen(self._hear, manager))
@@ -103,11 +103,11 @@ class Recording:
     def _begin(self) -> None:
         self._generation = self._manager.generation if self._manager else 0
         self._operations: deque[Operation] = deque()
-        self._before: Counter[Channel] = Counter()
+        self._before: Counter[Pairing] = Counter()
         if self._writer:
             self._writer.close()
         if self._folder:
-            self._writer = RecordWriter(self._folder, self._rank, self._generation)
+            self._writer = CollectiveLogWriter(self._folder, self._rank, self._generation)
 
     def _hear(self, issued: Issued) -> None:
         operation = describe(issued)

@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from endospore.api.loading import load_into
 from endospore.checkpoint.load_report import LoadReport
-from endospore.deploy.secret import Scramble, read_secret
+from endospore.deploy.secret_file import Scramble, read_secret
 from endospore.errors import MismatchError, UsageError, WrongKeyError
 from endospore.pytorch.state.dtensor import is_dtensor
 from endospore.storage.location import PathLike
@@ -64,7 +64,10 @@ def attach(
         if module in by_layer or any(child in by_layer for child in module.modules()):
             shortcut = _shortcut(module, by_layer.get(module, {}))
             if module in by_layer:
-                vars(module)["_scrambles"] = {k: _Undo(one) for k, one in by_layer[module].items()}, shortcut
+                vars(module)["_scrambles"] = (
+                    {k: _Unscramble(one) for k, one in by_layer[module].items()},
+                    shortcut,
+                )
                 module.__class__ = _revealing(
                     cast(Any, type(module)), tuple(by_layer[module]), shortcut is not None
                 )
@@ -117,11 +120,11 @@ def _begins_with(tensor: torch.Tensor, sample: tuple[float, ...]) -> bool:
     return len(values) == len(sample) and bool(np.allclose(values, sample, rtol=0.02, atol=1e-7))
 
 
-class _Running(threading.local):
+class _ForwardDepth(threading.local):
     depth = 0
 
 
-_running = _Running()
+_running = _ForwardDepth()
 
 
 def _enter(*_: Any) -> None:
@@ -180,7 +183,7 @@ class _Constants:
         ]
 
 
-class _Undo:
+class _Unscramble:
     """From a scrambled tensor to a clear copy of it."""
 
     def __init__(self, scramble: Scramble) -> None:
@@ -195,7 +198,9 @@ class _Undo:
         return clear
 
 
-def _shortcut(layer: nn.Module, scrambles: Mapping[str, Scramble]) -> _Product | _Lookup | None:
+def _shortcut(
+    layer: nn.Module, scrambles: Mapping[str, Scramble]
+) -> _ScrambledLinear | _ScrambledEmbedding | None:
     """A way to run a layer that makes no clear copy of its weight, if there is one."""
     kind, weight = type(layer), scrambles.get("weight")
     if weight is None or len(weight.axes) > 1 or "forward" in vars(layer):
@@ -203,13 +208,13 @@ def _shortcut(layer: nn.Module, scrambles: Mapping[str, Scramble]) -> _Product |
     # GPT-2's `Conv1D` is a linear layer whose weight is transposed.
     transposed = (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
     if kind.forward is nn.Linear.forward or transposed:
-        return _Product(weight, scrambles.get("bias"), out_axis=int(transposed))
+        return _ScrambledLinear(weight, scrambles.get("bias"), out_axis=int(transposed))
     if kind.forward is nn.Embedding.forward and weight.axes <= {0} and layer.max_norm is None:
-        return _Lookup(weight, cast(nn.Embedding, layer).padding_idx)
+        return _ScrambledEmbedding(weight, cast(nn.Embedding, layer).padding_idx)
     return None
 
 
-class _Lookup:
+class _ScrambledEmbedding:
     """Finds an embedding's rows where they are stored, and undoes the scaling of just those."""
 
     def __init__(self, weight: Scramble, padding: int | None) -> None:
@@ -227,14 +232,14 @@ class _Lookup:
         return found * functional.embedding(rows, inverse)
 
 
-class _Product:
+class _ScrambledLinear:
     """Runs a matrix product on the scrambled weight itself, and undoes the scrambling on the activations."""
 
     def __init__(self, weight: Scramble, bias: Scramble | None, *, out_axis: int) -> None:
         (axis,) = weight.axes or {out_axis}
         self._transposed, self._on_output = out_axis == 1, axis == out_axis
         order, factors = weight.orders.get(axis), weight.factors.reshape(-1)
-        self._undo_bias = _Undo(bias) if bias else None
+        self._undo_bias = _Unscramble(bias) if bias else None
         self._bias_matches = (
             self._on_output
             and bias is not None

@@ -4,24 +4,26 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from endospore.diagnostics.dryrun.report import MEMORY_KINDS
+from endospore.diagnostics.dryrun.dryrun_report import MEMORY_KINDS
 
 
 @dataclass(slots=True)
-class _Block:
+class _Allocation:
     kind: str
     nbytes: int = 0
 
 
-class Ledger:
+class MemoryTracker:
     def __init__(self) -> None:
         self.peak = self._held = self._entries_at_peak = 0
-        self._blocks: dict[int, _Block] = {}
-        self._entries: list[tuple[_Block, int]] = []
+        self._blocks: dict[int, _Allocation] = {}
+        self._entries: list[tuple[_Allocation, int]] = []
 
     def resize(self, storage: int, nbytes: int, kind: str) -> None:
         """`kind` is that of a storage that is new. With -1 bytes it is gone."""
-        block = self._blocks.pop(storage) if nbytes < 0 else self._blocks.setdefault(storage, _Block(kind))
+        block = (
+            self._blocks.pop(storage) if nbytes < 0 else self._blocks.setdefault(storage, _Allocation(kind))
+        )
         change, block.nbytes = max(0, nbytes) - block.nbytes, nbytes
         self._entries.append((block, change))
         self._held += change

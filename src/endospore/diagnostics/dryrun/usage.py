@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from endospore.diagnostics.dryrun.ledger import Ledger
-from endospore.diagnostics.dryrun.report import DryRunReport, Traffic
-from endospore.diagnostics.order.live import describe
+from endospore.diagnostics.dryrun.dryrun_report import DryRunReport, Traffic
+from endospore.diagnostics.dryrun.memory_tracker import MemoryTracker
+from endospore.diagnostics.order.recorder import describe
 from endospore.diagnostics.order.trace import Operation
 from endospore.diagnostics.sources import library_calls
 from endospore.pytorch.comm.collectives import Issued
@@ -29,18 +29,18 @@ from endospore.pytorch.tracing.fake_world import count_flops
 _UNCONCERNED = re.compile(r"endospore/(recovery|train)/|torch/nn/parallel/distributed")
 
 
-class Enough(BaseException):
+class DryRunFinished(BaseException):
     """Ends the script. It is no `Exception`, so the script's handlers let it by."""
 
 
 @dataclass
-class _Work:
+class _StepUsage:
     flops: int = 0
     calls: Counter[tuple[str, int]] = field(default_factory=Counter)
     sent: Counter[tuple[str, int]] = field(default_factory=Counter)
 
 
-class Meter:
+class UsageTracker:
     """A step lasts from one update by the first optimizer to its next.
 
     Attributes:
@@ -50,10 +50,10 @@ class Meter:
     def __init__(self, steps: int) -> None:
         self.operations: list[Operation] = []
         self._wanted, self._steps = steps, 0
-        self._ledger = Ledger()
+        self._memory = MemoryTracker()
         self._setup_peak: int | None = None
-        self._pacemaker: Optimizer | None = None
-        self._work = self._last_step = _Work()
+        self._first_optimizer: Optimizer | None = None
+        self._work = self._last_step = _StepUsage()
         self._reads: dict[str, None] = {}
 
     @contextlib.contextmanager
@@ -72,8 +72,8 @@ class Meter:
             world_size=world_size,
             steps=self._steps,
             gpu=gpu,
-            peak_bytes=self._ledger.peak,
-            memory=self._ledger.at_peak(),
+            peak_bytes=self._memory.peak,
+            memory=self._memory.at_peak(),
             setup_peak_bytes=self._setup_peak or 0,
             flops=work.flops,
             traffic=tuple(
@@ -86,7 +86,7 @@ class Meter:
     # What the tensors tell.
 
     def resized(self, storage: int, nbytes: int) -> None:
-        self._ledger.resize(storage, nbytes, "other" if self._setup_peak is None else "temporaries")
+        self._memory.resize(storage, nbytes, "other" if self._setup_peak is None else "temporaries")
 
     def ran(self, operator: Any, args: Any, kwargs: Any, result: Any, inputs: Sequence[Tensor]) -> None:
         if inputs and not inputs[0].is_meta:
@@ -112,7 +112,7 @@ class Meter:
         self._work.calls[operation.kind, size] += 1
         self._work.sent[operation.kind, size] += round(payload * shares.get(operation.kind, size > 1))
         for tensor in (*issued.inputs, *issued.outputs):
-            self._ledger.label(storage_of(tensor), "communication", unless="activations")
+            self._memory.label(storage_of(tensor), "communication", unless="activations")
 
     def read(self) -> None:
         place, calls = library_calls()
@@ -126,8 +126,8 @@ class Meter:
 
     def _before_forward(self, module: nn.Module, _: object) -> None:
         if self._setup_peak is None:
-            self._setup_peak = self._ledger.restart_peak()
-            self._work = self._last_step = _Work()
+            self._setup_peak = self._memory.restart_peak()
+            self._work = self._last_step = _StepUsage()
         self._label(module.parameters(recurse=False), "parameters")
         self._label(module.buffers(recurse=False), "buffers")
 
@@ -138,15 +138,15 @@ class Meter:
 
     def _after_update(self, optimizer: Optimizer, *_: object) -> None:
         self._label((value for state in optimizer.state.values() for value in state.values()), "optimizer")
-        self._pacemaker = self._pacemaker or optimizer
-        if optimizer is self._pacemaker:
-            self._steps, self._last_step, self._work = self._steps + 1, self._work, _Work()
+        self._first_optimizer = self._first_optimizer or optimizer
+        if optimizer is self._first_optimizer:
+            self._steps, self._last_step, self._work = self._steps + 1, self._work, _StepUsage()
             if self._steps >= self._wanted:
-                raise Enough
+                raise DryRunFinished
 
     def _label(self, tensors: Iterable[Any], kind: str) -> None:
         for tensor in filter(_is_dense, tensors):
-            self._ledger.label(storage_of(training.local(tensor)), kind)
+            self._memory.label(storage_of(training.local(tensor)), kind)
 
 
 def _is_dense(value: Any) -> bool:

@@ -10,12 +10,12 @@ from torchmetrics import MeanMetric, Metric, MetricCollection
 
 from endospore.errors import UsageError
 from endospore.pytorch.data.batches import map_tensors
-from endospore.train.metrics.adapters import Adapted
-from endospore.train.metrics.registry import get_metric_fn
-from endospore.train.objective import Outcome
+from endospore.train.metrics.catalog import get_metric_fn
+from endospore.train.metrics.input_formats import LazyMetric
+from endospore.train.objective import BatchResult
 
 
-class Scores:
+class MetricSet:
     """A `MeanMetric` is given the loss, and any other metric the prediction and the target."""
 
     def __init__(self, metrics: Any) -> None:
@@ -49,7 +49,7 @@ class Scores:
         for metric in self._metrics.values():
             metric.to(device).reset()
 
-    def add(self, outcome: Outcome, samples: int) -> None:
+    def add(self, outcome: BatchResult, samples: int) -> None:
         """With no samples the batch is a filler, which only shows a metric how many classes there are."""
         prediction = map_tensors(
             lambda t: t.float() if t.dtype.itemsize == 2 and t.is_floating_point() else t, outcome.prediction
@@ -64,7 +64,7 @@ class Scores:
                 )
             elif samples:
                 metric.update(prediction, outcome.target)
-            elif isinstance(metric, Adapted):
+            elif isinstance(metric, LazyMetric):
                 metric.ready_for(prediction, outcome.target)
 
     def results(self) -> dict[str, Any]:

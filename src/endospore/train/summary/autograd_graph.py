@@ -12,7 +12,7 @@ from torch import nn
 from endospore.pytorch.state.modules import name_cleaner
 
 
-def graph_of(output: torch.Tensor, network: nn.Module | None) -> dict[str, tuple[str, list[str]]]:
+def autograd_graph(output: torch.Tensor, network: nn.Module | None) -> dict[str, tuple[str, list[str]]]:
     """Each node's operator and inputs, by a name whose parts are the modules that it is in."""
     weights = {}
     if network is not None:

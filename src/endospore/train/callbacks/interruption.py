@@ -20,7 +20,7 @@ from endospore.recovery.protocol.messages import RESUME_ME
 from endospore.recovery.runtime.signals import STOP_SIGNALS
 from endospore.storage.locate import locate
 from endospore.storage.location import PathLike
-from endospore.train.callbacks.checkpoints import PREFIX_NOTE
+from endospore.train.callbacks.model_checkpoint import PREFIX_NOTE
 from endospore.train.checks import require_count
 from endospore.train.context import Callback, RunContext
 

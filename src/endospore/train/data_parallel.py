@@ -28,7 +28,7 @@ _log = logging.getLogger("endospore")
 
 
 @dataclass(frozen=True)
-class Ranks:
+class DataParallelRanks:
     """This worker's place among them, and the device of collectives. Every rank makes the same calls."""
 
     rank: int
@@ -61,14 +61,14 @@ class Ranks:
             return loader
         assert isinstance(loader, data.DataLoader)
         shuffle = type(sampler) is not data.SequentialSampler
-        dealer = (
+        distributed = (
             data.DistributedSampler(samples, self.size, self.rank, shuffle)  # type: ignore[arg-type]
             if isinstance(samples, range)
-            else _SubsetDealer(samples, self.size, self.rank, shuffle)
+            else _DistributedSubsetSampler(samples, self.size, self.rank, shuffle)
         )
         batches: Any = loader.batch_sampler
         return loaders.with_batch_sampler(
-            loader, data.BatchSampler(dealer, batches.batch_size, batches.drop_last)
+            loader, data.BatchSampler(distributed, batches.batch_size, batches.drop_last)
         )
 
     def evaluation_share(self, loader: Iterable[Any]) -> Iterator[tuple[int | None, Any]]:
@@ -82,7 +82,7 @@ class Ranks:
             return
         sampler = _plain_sampler(loader)
         if (samples := _samples_of(sampler)) is None:
-            yield from self._in_step(loader)
+            yield from self._in_lockstep(loader)
             return
         assert isinstance(loader, data.DataLoader)
         # With tensor parallelism, several ranks take the same share.
@@ -94,7 +94,7 @@ class Ranks:
         for place, batch in zip(places, mine, strict=True):
             yield place if place < len(batches) else None, batch
 
-    def _in_step(self, loader: Iterable[Any]) -> Iterator[tuple[int | None, Any]]:
+    def _in_lockstep(self, loader: Iterable[Any]) -> Iterator[tuple[int | None, Any]]:
         """Take the loader for this rank's own share, which may be shorter than another's."""
         batches = iter(loader)
         last: list[Any] = []
@@ -109,7 +109,7 @@ class Ranks:
             yield turn * self.size + self.rank if fresh else None, last[0]
 
 
-class _SubsetDealer(data.DistributedSampler[int]):
+class _DistributedSubsetSampler(data.DistributedSampler[int]):
     def __iter__(self) -> Iterator[int]:
         return (self.dataset[index] for index in super().__iter__())
 
@@ -146,7 +146,7 @@ def replicated(model: nn.Module, **options: Any) -> nn.Module:
     return DistributedDataParallel(model, **options)
 
 
-def shard(model: nn.Module, optimizer: Optimizer | None, ranks: Ranks, **options: Any) -> None:
+def shard(model: nn.Module, optimizer: Optimizer | None, ranks: DataParallelRanks, **options: Any) -> None:
     """Apply FSDP2 to a model's repeated blocks and then to all of it, starting from rank 0's weights.
 
     Sharding makes new parameters, which take the old ones' places in the optimizer.

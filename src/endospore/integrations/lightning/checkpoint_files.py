@@ -14,12 +14,12 @@ from endospore.api.saving import save
 from endospore.integrations import trainer_export
 from endospore.integrations.lightning import export, hyperparameters
 from endospore.integrations.lightning.library import overrides, part, wrapped
-from endospore.integrations.trainer_job import Training
+from endospore.integrations.trainer_job import TrainerSession
 from endospore.pytorch.data.loaders import is_stateful
 from endospore.pytorch.patching import patch
 
 
-def keepers(trainer: Any) -> list[Any]:
+def model_checkpoints(trainer: Any) -> list[Any]:
     return [c for c in trainer.callbacks if isinstance(c, part(trainer, "callbacks:ModelCheckpoint"))]
 
 
@@ -27,15 +27,15 @@ def is_local(path: object) -> bool:
     return bool(path) and "://" not in str(path)
 
 
-class Files:
+class KnownCheckpoints:
     """The checkpoints that exist as far as the state knows.
 
     A file from work that a fault undid would have `ModelCheckpoint` add "-v1" to the name of its second save.
     """
 
-    def __init__(self, trainer: Any, training: Training) -> None:
+    def __init__(self, trainer: Any, training: TrainerSession) -> None:
         def listing() -> str:
-            folders = [(c._fs, c.dirpath) for c in keepers(trainer) if c._fs.exists(c.dirpath)]
+            folders = [(c._fs, c.dirpath) for c in model_checkpoints(trainer) if c._fs.exists(c.dirpath)]
             names = [
                 (folder, Path(path).name) for fs, folder in folders for path in fs.ls(folder, detail=False)
             ]
@@ -72,11 +72,11 @@ class Files:
 class LastCheckpoint:
     """What the exporter needs to know of a fit. The arguments name the job's objects, as in its `Recipe`."""
 
-    def __init__(self, trainer: Any, training: Training, **names: Any) -> None:
-        keeper = min(keepers(trainer), key=lambda callback: not callback.save_last, default=None)
+    def __init__(self, trainer: Any, training: TrainerSession, **names: Any) -> None:
+        keeper = min(model_checkpoints(trainer), key=lambda callback: not callback.save_last, default=None)
         loaders = trainer.fit_loop._combined_loader
         self._trainer = trainer
-        self._recipe = export.Recipe(
+        self._recipe = export.LightningRecipe(
             folder=str(keeper.dirpath if keeper and is_local(keeper.dirpath) else training.output),
             last=keeper.CHECKPOINT_NAME_LAST if keeper else "last",
             extension=keeper.FILE_EXTENSION if keeper else ".ckpt",

@@ -15,14 +15,14 @@ SUFFIX = ".collectives.jsonl"
 FORMAT_VERSION = 1
 
 
-class Header(msgspec.Struct):
+class LogHeader(msgspec.Struct):
     """`generation` is the job's, which starts its count of operations anew after each fault."""
 
     format: int
     generation: Annotated[int, msgspec.Meta(ge=0)] = 0
 
 
-class RecordWriter:
+class CollectiveLogWriter:
     """A line reaches the operating system before its operation starts, so it outlives a kill."""
 
     def __init__(self, folder: Path, rank: int, generation: int) -> None:
@@ -31,9 +31,9 @@ class RecordWriter:
             self._file = (folder / f"rank-{rank}{SUFFIX}").open("wb", buffering=0)
         except OSError as error:
             raise EndosporeError(f"cannot record in {folder}: {error.strerror}.") from error
-        self.write(Header(FORMAT_VERSION, generation))
+        self.write(LogHeader(FORMAT_VERSION, generation))
 
-    def write(self, line: Operation | Header) -> None:
+    def write(self, line: Operation | LogHeader) -> None:
         self._file.write(msgspec.json.encode(line) + b"\n")
 
     def close(self) -> None:
@@ -45,7 +45,7 @@ def read_record(path: Path) -> tuple[Trace, int]:
     known: dict[bytes, Operation] = {}
     operations = []
     with path.open("rb") as file:
-        header = msgspec.json.decode(file.readline().removeprefix(b"\xef\xbb\xbf"), type=Header)
+        header = msgspec.json.decode(file.readline().removeprefix(b"\xef\xbb\xbf"), type=LogHeader)
         if header.format != FORMAT_VERSION:
             raise ValueError(f"it is in format {header.format}, which needs a newer release of endospore")
         for number, line in enumerate(file, 2):
