@@ -91,6 +91,8 @@ def test_loader_workers_and_a_collective_after_the_update(tmp_path, clean):
     assert run.digests() == clean(2, *arguments)
     assert [source == "live" for source, _ in run.recoveries()] == [True, False, False, True]
     assert run.recoveries()[::3] == [("live", 1), ("live", 8)]
+    for rank in (0, 1):  # Rank 0 died after step 6 had committed, and before its side effect.
+        assert [entry["step"] for entry in run.trace("once", rank)] == ALL
     assert len(run.trace("start")) == 2 + len(faults)
 
 

@@ -255,6 +255,8 @@ def train():
         if step.committed:
             trace("commit", step=step.number, generation=job._session.comm.generation)
             strikes("commit", step.number)
+            if not step.replayed:
+                trace("once", step=step.number)
             if args.bare_collective:
                 dist.all_reduce(count := torch.ones((), device=job.device))
                 assert count.item() == job.world_size

@@ -25,7 +25,8 @@ class Step:
         number: Counts from 1.
         epoch: Counts from 0.
         batches: The step's `accumulate` batches, or fewer at the end of an epoch.
-        replayed: The step had committed before a rollback, and runs again. Use it to guard side effects.
+        replayed: The step runs again after a rollback, and this rank had already committed it and run the
+            code after its block to the end. Use it to guard side effects.
     """
 
     number: int

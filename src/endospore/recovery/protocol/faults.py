@@ -140,6 +140,8 @@ def on_halt(run: RunState, rank: int, halt: m.Halt) -> None:
     recovery = workers.recovery = interrupt(run) if halt.failed else workers.recovery or RecoveryRound()
     recovery.add_halt(rank, halt)
     run.schedule.highest = max(run.schedule.highest, halt.highest)
+    reached = [halt.completed, *(point.step for point, _ in halt.records)]
+    run.schedule.completed[rank] = max(run.schedule.completed[rank], *reached)
     if halt.needs == "exit":
         recovery.give_up = recovery.give_up or f"rank {rank} {halt.detail}"
     _decide(run, recovery)
@@ -193,9 +195,13 @@ def _send_plan(run: RunState, recovery: RecoveryRound, plan: RecoveryPlan, keepe
     special = plan.donors.keys() | receivers.keys() | keepers
     own: dict[int, m.RankPlan] = {}
     for places, ranks in groups_to_keep(recovery.halts).items():
-        alike = replace(common, keep_groups=places)
-        run.send((rank for rank in ranks if rank not in special), alike)
-        own |= dict.fromkeys(special.intersection(ranks), alike)
+        by_progress = defaultdict[int, list[int]](list)
+        for rank in ranks:  # No step commits anywhere until every rank has completed the one before.
+            by_progress[max(run.schedule.completed[rank], common.highest - 1)].append(rank)
+        for completed, members in by_progress.items():
+            alike = replace(common, keep_groups=places, completed=completed)
+            run.send((rank for rank in members if rank not in special), alike)
+            own |= dict.fromkeys(special.intersection(members), alike)
     for rank in sorted(special, reverse=True):
         transfer = replace(own[rank], donor=plan.donors.get(rank), receivers=receivers[rank])
         run.send([rank], replace(transfer, keep_variables=rank in keepers))

@@ -133,6 +133,7 @@ class Halt(Message, frozen=True):
     snapshots: tuple[Point, ...] = ()
     checkpoint: int = 0
     highest: int = 0  # As in `RankPlan`, for a coordinator that has taken over.
+    completed: int = 0  # As in `RankPlan`, as far as this process knows.
     fresh: bool = False  # It ran the set-up together with the others, and has not trained.
     failed: bool = False  # Its collectives are muted, so the others must be interrupted.
     idle: tuple[IdleGroup, ...] = ()
@@ -235,6 +236,7 @@ class RankPlan(Message, frozen=True):
     replay: bool = False  # As in `Welcome`, for the code that leads from here to the boundary.
     keep_variables: bool = False  # Run the step again with the variables as it left them.
     highest: int = 0  # The highest step that has ever committed on any rank.
+    completed: int = 0  # The highest after which this rank has ever come to the loop's head again.
     keep_groups: tuple[int, ...] = ()  # Those that stay connected, as places in its `Halt.idle`.
 
 

@@ -14,6 +14,7 @@ class Schedule:
     has_folder: bool = False
     point: Point = field(default=Point(0))  # The boundary that the ranks are at, or last left with a step.
     highest: int = 0
+    completed: Counter[int] = field(default_factory=Counter)  # As in `RankPlan`, by rank.
     saved: int = 0
     kept: Point | None = None  # The newest snapshot that every rank holds.
     sealing: bool = False  # A newer one is not yet whole on some rank, and the next would overwrite it.

@@ -90,7 +90,7 @@ class Worker:
         self.replicas = m.Replicas(0, (rank,))
         self.plan, self.plans = m.RankPlan(welcome.generation, None), 0
         self.fault: m.LocalFault | None = None
-        self._fresh = not welcome.replay
+        self._fresh, self._completed = not welcome.replay, 0
 
     @property
     def is_repeatable(self) -> bool:
@@ -118,7 +118,7 @@ class Worker:
             raise RuntimeError(f"a worker cannot {event.name} in the state {before.name}")
         self.state = after
         if event is Event.ARRIVE and after is State.AT_BOUNDARY:
-            self.point = self.next_point
+            self.point, self._completed = self.next_point, self.next_point.step
         elif event is Event.GATE:
             self.next_point = self.point.after_step()
         elif event is Event.LEAVE:
@@ -159,7 +159,12 @@ class Worker:
     def halt(self, **holdings: Any) -> m.Halt:
         self.handle(Event.HALT)
         return m.Halt(
-            self.generation, fresh=self._fresh, highest=self.plan.highest, fault=self.fault, **holdings
+            self.generation,
+            fresh=self._fresh,
+            highest=self.plan.highest,
+            completed=max(self.plan.completed, self._completed),
+            fault=self.fault,
+            **holdings,
         )
 
     def follow(self, plan: m.RankPlan) -> None:

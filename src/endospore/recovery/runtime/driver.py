@@ -151,7 +151,7 @@ class Driver:
                     continue
                 self.router.transaction = transaction
                 worker.handle(Event.HAND_OUT)
-                replayed = transaction.number <= worker.plan.highest
+                replayed = transaction.number <= worker.plan.completed
                 ends_epoch = partial(self._ends_epoch, source, transaction)
                 try:
                     yield Step(transaction, taken, options.accumulate, loader, replayed, ends_epoch)
