@@ -10,6 +10,7 @@ import pytest
 from endospore.cli import main
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "job-1"
+PARTS = ("noticing_s", "setup_s", "transfer_s", "other_s", "redone_s")
 
 
 class Log:
@@ -42,16 +43,21 @@ class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
         self.elements, self.text, self.size = [], "", path.stat().st_size
+        self.paths, self.is_narrow = [], False
         self.feed(path.read_text(encoding="utf-8"))
 
     def handle_starttag(self, tag, attributes):
         self.elements.append((tag, dict(attributes)))
+        if tag == "div":  # A chart comes a second time, for narrow screens.
+            self.is_narrow = dict(attributes).get("class") == "narrow"
+        elif tag == "path" and not self.is_narrow:
+            self.paths.append(dict(attributes))
 
     def handle_data(self, data):
         self.text += f"{data}\n"
 
     def marks(self, kind):
-        return [found for tag, found in self.elements if tag == "path" and found["class"] == kind]
+        return [found for found in self.paths if found["class"] == kind]
 
 
 @pytest.fixture
@@ -83,18 +89,93 @@ def test_a_log_of_format_1_gives_a_page_beside_it(tmp_path, capsys):
     assert "Finished at step 7." in Page(tmp_path / "report.html").text
 
 
-def test_a_recovery_that_was_not_exact_is_shown_with_its_cause(log, report):
-    for step, fields in ((1, {}), (2, {"exact": False, "cause": "the <data> differs"})):
+def test_a_recovery_is_exact_or_has_a_cause_unless_its_log_does_not_say(log, report):
+    for step, fields in enumerate([{"exact": True}, {"exact": False, "cause": "the <data> differs"}, {}], 1):
         log.steps(step, step)
         log.fault(1, step + 1)
-        log.add("recovered", 1, source="live", step=step, **fields)
-    log.steps(3, 3)
+        log.add("recovered", 1, source="live", step=step, duration_s=1, **fields)
+    log.fault(1, 4)
     figures, page = report(log.write())
-    assert [(i["exact"], i["cause"]) for i in figures["incidents"]] == [
-        (True, ""),
-        (False, "the <data> differs"),
+    verdicts = [(i["exact"], i["cause"]) for i in figures["incidents"]]
+    assert verdicts == [(True, ""), (False, "the <data> differs"), (None, ""), (None, "")]
+    assert {i[part] for i in figures["incidents"] for part in PARTS[:-1]} == {None}
+    for words in (
+        "Exact",
+        "Not exact",
+        "Cause: the <data> differs",
+        "Exactness not logged",
+        "No recovery logged",
+        "1 of 2",
+    ):
+        assert page.text.count(f"\n{words}\n") == 1
+
+
+def test_a_recoverys_parts_add_up_to_the_time_that_it_lost(log, report):
+    log.steps(1, 10)
+    log.fault(30.5, 11, "hang")
+    times = {"duration_s": 35, "noticing_s": 30, "setup_s": 3, "transfer_s": 2}
+    log.add("recovered", 5, source="snapshot", step=6, steps_lost=4, exact=True, **times)
+    log.steps(7, 11)
+    figures, page = report(log.write())
+    (incident,) = figures["incidents"]
+    assert [incident[part] for part in PARTS] == [30, 3, 2, 0.5, 4] and incident["lost_s"] == 39.5
+    shown = "Noticing|30 s|Set-up|3 s|Transfer|2 s|Redone|4 s|4 steps|Other|500 ms|Time lost|39.5 s"
+    assert shown in page.text.replace("\n", "|") and "Step 11: rank 1 hung" in page.text
+
+
+@pytest.mark.parametrize("doubt", ["may not be exact", "is not exact, as some state does not come back"])
+def test_an_audit_overrules_a_recovery_that_was_logged_as_exact(log, report, doubt):
+    log.steps(1, 3)
+    log.fault(0, 4)
+    log.add("recovered", 1, source="live", step=3, exact=True)
+    log.steps(4, 4)
+    log.add("warning", message=f"the run {doubt}: after a recovery, ema differs")
+    (incident,) = report(log.write())[0]["incidents"]
+    assert (incident["exact"], incident["cause"]) == (False, "after a recovery, ema differs")
+
+
+def test_a_recovery_with_no_fault_is_listed(log, report):
+    log.steps(1, 5)
+    log.add("restart", step=5, detail="replicas differ")
+    log.add("restored", 3, step=3)
+    log.add(
+        "recovered",
+        source="checkpoint",
+        step=3,
+        steps_lost=2,
+        exact=False,
+        cause="why",
+        noticing_s=0,
+        setup_s=2,
+        transfer_s=1,
+    )
+    log.steps(4, 6)
+    figures, page = report(log.write())
+    (incident,) = figures["incidents"]
+    assert (incident["kinds"], incident["steps_lost"], incident["lost_s"]) == ([], 2, 5)
+    assert "Cause: why" in page.text and "restarting every worker (replicas differ)" in page.text
+
+
+def test_a_lost_head_is_told_and_the_wait_for_a_new_one_is_recovery(log, report):
+    log.lines.insert(0, json.dumps({"time": log.now - 50, "event": "node-joined", "host": "a", "nodes": 1}))
+    log.steps(1, 3)
+    log.add("node-joined", 90.5, host="c", nodes=1)  # A standby, which joins itself as it takes over.
+    log.add("node-lost", host="a", ranks=[0], detail="it has not come back")
+    log.add("new-head", host="c", port=29400)
+    log.fault(0, 4, ranks=[0], detail="the head was lost")
+    log.add("recovered", 2, source="live", step=3, exact=True, noticing_s=0, setup_s=91, transfer_s=1)
+    log.steps(4, 4)
+    log.add("node-joined", 0.5, host="a", nodes=3)
+    log.add("step", 0.5, step=5, duration_s=1)
+    figures, page = report(log.write())
+    assert figures["seconds"] == {"steps": 5, "discarded": 0.5, "recovery": 92} and figures["down_s"] == 0
+    assert [(n["at_s"], n["after_step"], n["event"]) for n in figures["notices"]] == [
+        (93.5, 3, "node-lost"),
+        (93.5, 3, "new-head"),
+        (97, 4, "node-joined"),
     ]
-    assert page.text.count("not exact") == 1 and "not exact: the <data> differs" in page.text
+    assert "the node at a was lost, with rank 0" in page.text and "the launcher at c took over" in page.text
+    assert len(page.marks("node")) == 1
 
 
 def test_each_second_goes_to_its_cause(log, report):
@@ -202,10 +283,13 @@ def test_the_logs_text_stays_text_and_the_page_fetches_nothing(tmp_path, report)
     log = Log(folder)
     log.add("step", 1, step=1, duration_s=1, metrics={text: 1, "loss": None})
     log.fault(1, 2, kind=text, detail=text)
-    log.add("recovered", source=text, step=1)
+    log.add("recovered", source=text, step=1, exact=False, cause=text)
+    log.add("node-lost", host=text, ranks=[0], detail=text)
+    log.add("new-head", host=text, port=1)
+    log.add("warning", message=text)
     log.add("abort", reason=text)
     page = report(log.write())[1]
-    assert page.text.count(text) >= 4 and "<img src=x>" in page.text
+    assert page.text.count(text) >= 10 and "<img src=x>" in page.text
     assert not {"script", "img", "link"} & {tag for tag, _ in page.elements}
     assert not any({"src", "href"} & found.keys() for _, found in page.elements)
 
@@ -219,7 +303,7 @@ def test_the_page_does_not_grow_with_the_run(tmp_path, report):
         log.recovered(0.25, first + 49)
     figures, page = report(log.write())
     assert (figures["step"], len(figures["incidents"])) == (50_000, 1000)
-    assert page.size < 500_000 and "The 200 costliest of 1,000" in page.text and "9703-9999" in page.text
+    assert page.size < 500_000 and "200 of 1,000" in page.text and "9703-9999" in page.text
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -228,15 +312,24 @@ def test_any_order_of_any_events_gives_a_page(tmp_path, report, seed):
     kinds = (
         "start step step step step restored saved fault recovered straggler pause resume restart end abort"
     )
-    kinds = [*kinds.split(), "last-breath", "resized", "not-known-yet"]
+    kinds = [
+        *kinds.split(),
+        "last-breath",
+        "resized",
+        "node-joined",
+        "node-lost",
+        "new-head",
+        "warning",
+        "not-known-yet",
+    ]
     odd = [None, -1, 0, 1e-320, 1e300, -1e300, 10**400, "x", [], {}]
     for _ in range(20):
         log = Log(tmp_path, world_size=draw.choice([0, 1, 3, 2**53]))
         for _ in range(draw.choice([0, 1, 3, 40])):
             fields = {
-                **dict.fromkeys(("step", "rank", "steps_lost"), draw.randrange(6)),
-                **dict.fromkeys(("duration_s", "stall_s", "factor"), draw.choice([0, 0.5, 50])),
-                **dict.fromkeys(("kind", "source"), "hang"),
+                **dict.fromkeys(("step", "rank", "steps_lost", "nodes", "port"), draw.randrange(6)),
+                **dict.fromkeys(("duration_s", "stall_s", "factor", *PARTS[:3]), draw.choice([0, 0.5, 50])),
+                **dict.fromkeys(("kind", "source", "host", "message"), "hang"),
                 "ranks": draw.choice([[], [0], [7, 1]]),
                 "metrics": {"loss": draw.choice([1, 1 + 2e-16, 1e9, *odd])},
             }

@@ -13,7 +13,7 @@ from endospore.report import TimeAccount, read_run_log, render, summarize
 
 
 def report(run: Path, /, *, out: Path | None = None, json: Json = False) -> None:
-    """Write one HTML page on a run: its loss, its faults and saves, and where its time went.
+    """Write one HTML page on a run: its loss, its recoveries and saves, and where its time went.
 
     Parameters
     ----------

@@ -59,13 +59,16 @@ class FaultEvent(_TimedEvent):
 
 
 class RecoveredEvent(_TimedEvent):
-    """`cause` says why a recovery is not `exact`. The last three are parts of `duration_s`, if measured."""
+    """`cause` says why it was not `exact`, and the last three add up to `duration_s`.
+
+    What is None here was not recorded, as in the first release's logs.
+    """
 
     source: str
     step: Count
     steps_lost: Count = 0
     duration_s: Seconds = 0.0
-    exact: bool = True
+    exact: bool | None = None
     cause: str = ""
     noticing_s: Seconds | None = None
     setup_s: Seconds | None = None

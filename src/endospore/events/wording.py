@@ -14,19 +14,18 @@ _FAULT_WORDS = {
 
 
 def describe(event: kinds.Event, *, in_job: bool = True) -> str | None:
-    """What an operator should be told of an event, if anything. Only a job has steps."""
+    """One line for the operator, or None for a routine event. Without `in_job`, a fault has no step."""
     match event:
-        case kinds.FaultEvent(ranks=ranks):
-            who = f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
-            what = _FAULT_WORDS.get(event.kind, f"had a {event.kind} error")
+        case kinds.FaultEvent():
+            who = f"rank{'s' * (len(event.ranks) > 1)} {', '.join(map(str, event.ranks))}"
             then = "" if event.response == "recover" else f"; response: {event.response}"
             when = f" at step {event.step}" if in_job else ""
-            return f"{who} {what}{when} ({event.detail}){then}"
+            return f"{who} {fault_words(event.kind)}{when} ({event.detail}){then}"
         case kinds.RecoveredEvent():
-            source = {"live": "live state", "setup": "the start"}.get(event.source, f"a {event.source}")
+            caveat = f"; {_not_exact(event.cause)}" if event.exact is False else ""
             return (
-                f"recovered in {event.duration_s:.2f} s from {source}; step {event.step + 1} is next, "
-                f"steps lost: {event.steps_lost}" + ("" if event.exact else f"; {not_exact(event.cause)}")
+                f"recovered in {event.duration_s:.2f} s from {source_words(event.source)}; "
+                f"step {event.step + 1} is next, steps lost: {event.steps_lost}{caveat}"
             )
         case kinds.RestoredEvent():
             return f"resumed from the checkpoint of step {event.step}"
@@ -54,20 +53,30 @@ def describe(event: kinds.Event, *, in_job: bool = True) -> str | None:
 
 
 def inexactness(event: kinds.Event) -> str | None:
-    """What an event says of the run no longer matching an undisturbed one, if anything."""
+    """Why the run may differ from an undisturbed one, if this event says so, and else None."""
     match event:
         case kinds.RecoveredEvent(exact=False):
-            return f"the recovery to step {event.step} was {not_exact(event.cause)}"
-        case kinds.WarningEvent() if " is not exact" in event.message:
+            return f"the recovery to step {event.step} was {_not_exact(event.cause)}"
+        case kinds.WarningEvent() if " is not exact" in event.message or " may not be exact" in event.message:
             return event.message
     return None
 
 
-def not_exact(cause: str) -> str:
+def fault_words(kind: str) -> str:
+    """What a rank did in a fault of this kind, such as "died"."""
+    return _FAULT_WORDS.get(kind, f"had a {kind} error")
+
+
+def source_words(source: str) -> str:
+    """Where a recovery took its state from, such as "a snapshot"."""
+    return {"live": "live state", "setup": "the start"}.get(source, f"a {source}")
+
+
+def _not_exact(cause: str) -> str:
     return f"not exact: {cause or 'the cause is unknown'}"
 
 
 def printable(text: object) -> str:
-    """Text from users' errors and files must not steer a terminal."""
+    """`text` with its control characters escaped, so that users' errors and files cannot steer a terminal."""
     text = str(text)
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -15,7 +15,6 @@ from endospore.events import kinds
 from endospore.report.accounting import TimeAccount, TimeUse
 from endospore.report.markup import Markup, duration, element, ranks
 
-WIDTH = 1000
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 32, 8, 24
 _MOST_LANES = 32
 _MOST_TALL_LINES = 20
@@ -55,8 +54,8 @@ def curve(
     kept: NDArray[np.bool_],
     faults: Sequence[int] = (),
     *,
-    width: int = WIDTH,
-    height: int = 240,
+    width: int,
+    height: int,
 ) -> Markup:
     """A metric by step: a line through each pixel's mean, a band over its range, and dots if undone."""
     is_log = bool(values.min() > 0 and values.max() > 30 * values.min())
@@ -68,7 +67,7 @@ def curve(
         at, label = float(y(tick)), f"{10**tick if is_log else tick:.6g}"
         parts.append(element("line", x1=_LEFT, x2=width - _RIGHT, y1=at, y2=at, class_="grid"))
         parts.append(element("text", label, x=_LEFT - 8, y=at + 4, text_anchor="end"))
-    for tick in x.ticks(width // 110, least=1):
+    for tick in x.ticks(max(4, width // 110), least=1):
         parts.append(element("text", f"{tick:,.0f}", x=float(x(tick)), y=height - 6, text_anchor="middle"))
     struck = sorted({round(float(x(step))) for step in faults if x.low <= step <= x.high})
     reach = _TOP if len(struck) <= _MOST_TALL_LINES else height - _BOTTOM - 5
@@ -99,16 +98,16 @@ def _points(xs: Floats, ys: Floats) -> str:
     return " ".join(f"{x:.0f},{y:.1f}" for x, y in zip(xs, ys, strict=True))
 
 
-def timeline(account: TimeAccount) -> Markup:
-    """A lane for each rank, or for each block of a large job's ranks, under a row for the saves."""
+def timeline(account: TimeAccount, *, width: int) -> Markup:
+    """A lane for each rank, or for each block of a large job's ranks, under a row for saves and nodes."""
     size = max(1, account.world_size)
     block = -(-size // _MOST_LANES)
     lanes = -(-size // block)
     pitch, top = (26 if lanes <= 8 else 15), _TOP + 20
     bottom = top + lanes * pitch
-    x = _Scale(0.0, account.now_s, _LEFT + 16 * (block > 1), WIDTH - _RIGHT)
-    parts = [element("text", "saves", x=x.near - 8, y=top - 8, text_anchor="end")]
-    # Ranks take each step together, so the lanes share a ground and differ in their marks.
+    x = _Scale(0.0, account.now_s, _LEFT + 16 * (block > 1), width - _RIGHT)
+    parts = [element("text", "run", x=x.near - 8, y=top - 6, text_anchor="end")]
+    # Ranks take each step together, so the lanes share their background and differ in their marks.
     for use, left, right in _stretches(account, x):
         area = {"x": left, "y": top, "width": right - left, "height": bottom - top}
         parts.append(element("rect", class_=use.name.lower(), **area))
@@ -118,7 +117,7 @@ def timeline(account: TimeAccount) -> Markup:
         parts.append(element("text", label, x=x.near - 8, y=level + pitch / 2 + 4, text_anchor="end"))
         parts.append(element("line", x1=x.near, x2=x.far, y1=level, y2=level, class_="gap"))
     unit, length_s = next((unit for unit in (("h", 3600), ("min", 60)) if x.high > 5 * unit[1]), ("s", 1))
-    for tick in x.ticks(9, unit=length_s):
+    for tick in x.ticks(max(4, width // 110), unit=length_s):
         label = f"{tick / length_s:g} {unit}"
         parts.append(element("text", label, x=float(x(tick)), y=bottom + 18, text_anchor="middle"))
 
@@ -128,22 +127,28 @@ def timeline(account: TimeAccount) -> Markup:
         at = float(x(at_s))
         for lane in {min(lanes - 1, rank // block) for rank in struck} or {0}:
             crowds[kind, lane, int(at // _MARK_SPACING)].append((at, f"{duration(at_s)}: {words}"))
+    for at_s, _, event in account.notices:
+        if isinstance(event, kinds.NodeLostEvent | kinds.NewHeadEvent):
+            at, is_lost = float(x(at_s)), isinstance(event, kinds.NodeLostEvent)
+            words = f"the node at {event.host:.80} {'was lost' if is_lost else 'became the head'}"
+            crowds["node", 0, int(at // _MARK_SPACING)].append((at, f"{duration(at_s)}: {words}"))
     for (kind, lane, _), crowd in crowds.items():
         at, words = crowd[0]
         middle = top + (lane + 0.5) * pitch
         shapes = {
             "save": f"M{at:.1f},{top - 3}l-4,-11h8z",
+            "node": f"M{at - 4:.1f},{top - 13}h8v8h-4V{top}V{top - 5}h-4z",
             "start": f"M{at:.1f},{_TOP}V{bottom}",
             "fault": f"M{at - 6:.1f},{middle}a6,6 0 0 0 12,0a6,6 0 0 0 -12,0",
             "straggler": f"M{at:.1f},{middle - 6}l6,6l-6,6l-6,-6z",
         }
         more = f", and {len(crowd) - 1:,} more" * (len(crowd) > 1)
         parts.append(element("path", element("title", words + more), d=shapes[kind], class_=kind))
-    return _picture("What each rank did, by running time", WIDTH, bottom + _BOTTOM, parts)
+    return _picture("What each rank did, by running time", width, bottom + _BOTTOM, parts)
 
 
 def _stretches(account: TimeAccount, x: _Scale) -> Iterator[tuple[TimeUse, float, float]]:
-    """Runs of pixels that went mostly to one use."""
+    """The left and right edge of each stretch of pixels whose time went mostly to one use."""
     if not account.uses:
         return
     ends_s, uses = np.append(0.0, account.ends_s), np.frombuffer(account.uses, np.uint8)

@@ -8,11 +8,16 @@ import msgspec
 import numpy as np
 
 from endospore.events import kinds
-from endospore.report.accounting import USEFUL, State, TimeAccount, TimeUse
+from endospore.events.wording import describe
+from endospore.report.accounting import USEFUL, Incident, Notice, Outcome, TimeAccount, TimeUse
+from endospore.report.markup import ranks
 
 
 class IncidentFigures(msgspec.Struct, frozen=True, kw_only=True):
-    """One recovery and the faults that it answered. `source` is None if the run did not recover."""
+    """One recovery and the faults that it answered. `source` is None if the run did not recover.
+
+    `exact`, and the parts of `lost_s` from `noticing_s` to `other_s`, are None if the log lacks them.
+    """
 
     at_s: float
     step: int
@@ -23,15 +28,29 @@ class IncidentFigures(msgspec.Struct, frozen=True, kw_only=True):
     source: str | None
     steps_lost: int
     lost_s: float
-    exact: bool
+    exact: bool | None
     cause: str
+    noticing_s: float | None
+    setup_s: float | None
+    transfer_s: float | None
+    other_s: float | None
+    redone_s: float
+
+
+class NoticeFigures(msgspec.Struct, frozen=True, kw_only=True):
+    """A change among the nodes, a restart or a warning. `event` is its name in the log."""
+
+    at_s: float
+    after_step: int
+    event: str
+    text: str
 
 
 class Figures(msgspec.Struct, frozen=True, kw_only=True):
     """`seconds` divides `running_s` among its uses, and `goodput` is the share of work that still counts."""
 
     format: int = 1
-    state: State
+    state: Outcome
     reason: str
     world_size: int
     step: int
@@ -47,6 +66,7 @@ class Figures(msgspec.Struct, frozen=True, kw_only=True):
     saves: int
     faults: dict[str, int]
     incidents: list[IncidentFigures]
+    notices: list[NoticeFigures]
     last_metrics: dict[str, float]
     unreadable_lines: int
 
@@ -74,22 +94,49 @@ def summarize(account: TimeAccount) -> Figures:
         steps_redone=int((~kept).sum()),
         saves=sum(isinstance(event, kinds.SavedEvent | kinds.LastBreathEvent) for _, event in account.marks),
         faults=dict(Counter(event.kind for _, event in account.marks if isinstance(event, kinds.FaultEvent))),
-        incidents=[
-            IncidentFigures(
-                at_s=incident.at_s,
-                step=incident.faults[0].step,
-                kinds=list(dict.fromkeys(fault.kind for fault in incident.faults)),
-                ranks=sorted({rank for fault in incident.faults for rank in fault.ranks}),
-                detail=incident.faults[0].detail,
-                response=incident.faults[-1].response,
-                source=incident.source,
-                steps_lost=incident.steps_lost,
-                exact=incident.exact,
-                cause=incident.cause,
-                lost_s=incident.lost_s,
+        incidents=list(map(_incident_figures, account.incidents)),
+        notices=[
+            NoticeFigures(
+                at_s=at_s, after_step=step, event=str(event.__struct_config__.tag), text=_words(event)
             )
-            for incident in account.incidents
+            for at_s, step, event in account.notices
         ],
         last_metrics={name: float(values[-1]) for name, values in kept_values.items() if len(values)},
         unreadable_lines=log.unreadable,
     )
+
+
+def _incident_figures(incident: Incident) -> IncidentFigures:
+    faults, end = incident.faults, incident.recovered
+    parts_s = (end.noticing_s, end.setup_s, end.transfer_s) if end else (None, None, None)
+    known_s = incident.redone_s + sum(filter(None, parts_s))
+    return IncidentFigures(
+        at_s=incident.at_s,
+        step=incident.step,
+        kinds=list(dict.fromkeys(fault.kind for fault in faults)),
+        ranks=sorted({rank for fault in faults for rank in fault.ranks}),
+        detail=faults[0].detail if faults else "",
+        response=faults[-1].response if faults else "recover",
+        source=end.source if end else None,
+        steps_lost=incident.steps_lost,
+        lost_s=incident.lost_s,
+        exact=incident.exact,
+        cause=incident.cause,
+        noticing_s=parts_s[0],
+        setup_s=parts_s[1],
+        transfer_s=parts_s[2],
+        other_s=None if None in parts_s else max(0.0, incident.lost_s - known_s),
+        redone_s=incident.redone_s,
+    )
+
+
+def _words(event: Notice) -> str:
+    match event:
+        case kinds.NodeJoinedEvent():
+            return f"a node joined from {event.host}"
+        case kinds.NodeLostEvent():
+            why = f" ({event.detail})" if event.detail else ""
+            return f"the node at {event.host} was lost, with {ranks(event.ranks)}{why}"
+        case kinds.NewHeadEvent():
+            return f"the head, which leads the run, was lost; the launcher at {event.host} took over"
+    return describe(event) or ""

@@ -1,4 +1,4 @@
-"""Elements whose text stays text, and numbers in words."""
+"""HTML elements that escape their text, and durations and ranks in words."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ class Markup(str):
 
 
 def element(name: str, /, *children: str | Iterable[str], **attributes: str | float) -> Markup:
-    """An attribute's underscores become hyphens, and a last one is dropped, as in `class_`."""
+    """An element with escaped children and attributes. `aria_label` is `aria-label`; `class_` is `class`."""
     texts = {key: escape(v) if isinstance(v, str) else f"{v:.6g}" for key, v in attributes.items()}
     opening = "".join(f' {key.rstrip("_").replace("_", "-")}="{text}"' for key, text in texts.items())
     parts = (part for child in children for part in ([child] if isinstance(child, str) else child))

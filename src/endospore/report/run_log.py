@@ -13,23 +13,12 @@ import msgspec
 
 from endospore.errors import EndosporeError
 from endospore.events import FILE_NAME, Event
-from endospore.events.kinds import (
-    BY_NAME,
-    FORMAT_VERSION,
-    NewHeadEvent,
-    NodeJoinedEvent,
-    NodeLostEvent,
-    SaveEvent,
-    StartEvent,
-    StepEvent,
-    StopEvent,
-    WarningEvent,
-)
+from endospore.events.kinds import BY_NAME, FORMAT_VERSION, SaveEvent, StartEvent, StepEvent, StopEvent
 from endospore.events.log import run_folder
 
 MOST_METRICS = 12
 _LINE_BYTES = 1 << 20
-_NOT_REPORTED = (NewHeadEvent, NodeJoinedEvent, NodeLostEvent, SaveEvent, StopEvent, WarningEvent)
+_NOT_REPORTED = (SaveEvent, StopEvent)  # Requests, whose effects are logged too.
 
 
 class _EventName(msgspec.Struct):
@@ -38,7 +27,7 @@ class _EventName(msgspec.Struct):
 
 @dataclass
 class Series:
-    """One metric's values, and for each the index of its step among the logged ones."""
+    """One metric's values, and the index of each one's step in the `RunLog`."""
 
     indices: array[int] = field(default_factory=lambda: array("q"))
     values: array[float] = field(default_factory=lambda: array("d"))
@@ -49,7 +38,7 @@ class RunLog:
     """The logged steps as columns, in the order of the log. After a rollback their numbers come again.
 
     Attributes:
-        other_events: The other events, each with how many steps were logged before it.
+        other_events: The events that are no steps, each with how many steps were logged before it.
         unreadable: How many lines were cut short or damaged.
     """
 

@@ -43,7 +43,9 @@ _log = logging.getLogger("endospore")
 
 def _warn_of(event: Event) -> None:
     """With no launcher to tell of it, a skipped batch or a resumed run would go unnoticed."""
-    if not (isinstance(event, kinds.RecoveredEvent) and event.exact) and (text := describe(event)):
+    if not (isinstance(event, kinds.RecoveredEvent) and event.exact is not False) and (
+        text := describe(event)
+    ):
         _log.warning("endospore: %s", printable(text))
 
 
