@@ -7,46 +7,60 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from cyclopts import App, CycloptsError
+from cyclopts import App, CycloptsError, Group
 
 from endospore.cli.terminal import open_closed_streams, say
 from endospore.errors import EndosporeError, UsageError
 
-# Each command's name, the function behind it, and its line in the help.
+# For each task in the help: its commands' names, the functions behind them, and their summaries.
 _COMMANDS = {
-    "demo": ("demo:demo", "Train a small GPT, kill a worker, and show that nothing was lost."),
-    "run": ("run:run", "Start a script's workers, and replace those that die."),
-    "ray": ("ray:ray", "Run a script on a Ray cluster, which replaces the nodes that are lost."),
-    "drill": ("drill:drill", "Run a script clean and under faults, and compare its states."),
-    "status": ("run_control:status", "Show how a run is doing."),
-    "pause": ("run_control:pause", "Hold a run at its next step boundary."),
-    "resume": ("run_control:resume", "Let a paused run go on."),
-    "save": ("run_control:save", "Have a run save a checkpoint."),
-    "stop": ("run_control:stop", "Have a run save and exit."),
-    "report": ("report:report", "Write a page on a run's loss, faults and goodput."),
-    "inspect": ("inspecting:inspect", "Show what a checkpoint holds."),
-    "verify": ("checkpoint_commands:verify", "Check a checkpoint or a whole run for damage."),
-    "diff": ("checkpoint_commands:diff", "Compare two checkpoints."),
-    "convert": ("checkpoint_commands:convert", "Write a checkpoint in another format or layout."),
-    "convert-summary": ("convert_summary:convert", "Write MindSpore's summaries for TensorBoard."),
-    "doctor": ("doctor:doctor", "Test the CPUs, GPUs, memory, disk and links."),
-    "order": ("order:order", "Find the missing collective or the deadlock in ranks' records."),
-    "dryrun": ("dryrun:dryrun", "Estimate a script's memory, FLOPs and traffic on fake tensors."),
-    "obfuscate": ("obfuscate:obfuscate", "Scramble weights to deter copying. It is not encryption."),
-    "opgen": ("opgen:opgen", "Generate operator bindings from YAML."),
-    "affinity": ("affinity:affinity", "Show which cores each worker would be bound to."),
+    "Train": {
+        "run": ("run:run", "Run a script as torchrun does, and recover from faults."),
+        "ray": ("ray:ray", "Run a script on a Ray cluster, and recover from faults."),
+        "demo": ("demo:demo", "Train a small GPT, kill a worker, and show that nothing was lost."),
+    },
+    "Watch and control a run": {
+        "status": ("run_control:status", "Show a run's state, its step and its last checkpoint."),
+        "report": ("report:report", "Write an HTML page on a run's loss, recoveries and lost time."),
+        "pause": ("run_control:pause", "Pause a run after its current step."),
+        "resume": ("run_control:resume", "Let a paused run go on. To resume a stopped one, run it again."),
+        "save": ("run_control:save", "Make a running job save a checkpoint."),
+        "stop": ("run_control:stop", "Make a running job save a checkpoint and exit."),
+    },
+    "Work with checkpoints": {
+        "inspect": ("inspecting:inspect", "List the tensors and values in a checkpoint."),
+        "verify": ("checkpoint_commands:verify", "Check a checkpoint, or all of a run's, for damage."),
+        "diff": ("checkpoint_commands:diff", "Show where two checkpoints differ."),
+        "convert": ("checkpoint_commands:convert", "Copy a checkpoint into another format or sharding."),
+        "obfuscate": ("obfuscate:obfuscate", "Scramble weights to deter copying. It is not encryption."),
+    },
+    "Check a script or a machine": {
+        "drill": ("drill:drill", "Inject faults into a script, and check that it recovers exactly."),
+        "dryrun": ("dryrun:dryrun", "Estimate a script's memory, FLOPs and traffic without training."),
+        "doctor": ("doctor:doctor", "Test the CPUs, GPUs, memory, disk and network."),
+        "order": ("order:order", "Find mismatched or deadlocked collectives in recorded calls."),
+        "affinity": ("affinity:affinity", "Show which CPU cores `run --bind` would give each worker."),
+    },
+    "Other tools": {
+        "convert-summary": ("convert_summary:convert", "Convert MindSpore summary files for TensorBoard."),
+        "opgen": ("opgen:opgen", "Generate C++ and Python bindings for custom operators from YAML."),
+    },
 }
 
 
 def make_app() -> App:
     app = App(name="endospore", help="A training runtime for PyTorch that does not lose work.")
-    for name, (function, summary) in _COMMANDS.items():
-        app.command(f"endospore.cli.{function}", name=name, help=summary)
+    for place, (task, commands) in enumerate(_COMMANDS.items()):
+        group = Group(task, sort_key=place)
+        for order, (name, (function, summary)) in enumerate(commands.items()):
+            app.command(f"endospore.cli.{function}", name=name, help=summary, group=group, sort_key=order)
+    options = Group("Options", sort_key=len(_COMMANDS))
+    app["--help"].group = app["--version"].group = options
     return app
 
 
 def prepare(tokens: Sequence[str]) -> list[str]:
-    """Keep a script's own arguments from being read as ours."""
+    """The arguments, with `--` before a script's name so that its own flags are not read as ours."""
     if tokens and tokens[0] in ("run", "ray", "drill", "dryrun"):
         from endospore.cli.run import set_script_apart
 
