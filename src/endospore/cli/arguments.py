@@ -30,7 +30,7 @@ _UNITS = {"": 1, "k": 1000, "m": 1000**2, "g": 1000**3, "ki": 1 << 10, "mi": 1 <
 
 
 def read_key(file: Path | None, variable: str | None) -> bytes | None:
-    """A key is never an argument itself, since other users can see those."""
+    """The key from a file or an environment variable, if any. Other users could read an argument."""
     if file is not None and variable is not None:
         raise UsageError("give a key by file or by environment variable, not both")
     if file is not None:
@@ -77,7 +77,7 @@ def pair(flag: str, text: str) -> tuple[str, str]:
 
 
 class NameMap:
-    """New names for names and their prefixes, which knows the entries that it had no use for."""
+    """Renames from a JSON file and `--rename`. `note` each name, then `warn_of_unused` entries."""
 
     def __init__(self, file: str | None, pairs: Sequence[str]) -> None:
         table = read_json(locate(file), dict[str, str], "name map") if file else {}

@@ -1,4 +1,4 @@
-"""`convert-summary`."""
+"""`endospore convert-summary`."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from endospore.cli.arguments import Json
 from endospore.cli.terminal import counted, say, say_json
 from endospore.train.summary.from_mindspore import convert_summary
 
@@ -16,7 +17,7 @@ def convert(
     target: Annotated[Path, Parameter(help="The folder to give to `tensorboard --logdir`.")],
     /,
     *,
-    json: Annotated[bool, Parameter(negative=(), help="Print JSON.")] = False,
+    json: Json = False,
 ) -> None:
     """Write MindSpore's summaries as events that TensorBoard reads."""
     counts = convert_summary(source, target)

@@ -76,7 +76,7 @@ def doctor(
 
 
 def require_health(seconds: float) -> None:
-    """For a launcher. The doctor gets a process of its own, which takes its hold on the GPUs with it."""
+    """Test this host before a launch, in a child process so that the launcher holds no GPU."""
     command = [sys.executable, "-m", "endospore", "doctor", "--json", f"--seconds={seconds}"]
     alone = {**os.environ, "WORLD_SIZE": "1"}
     try:

@@ -109,7 +109,7 @@ def drill(
 
 @contextlib.contextmanager
 def _home(keep: Path | None) -> Iterator[Path]:
-    """The trials' folder. SIGTERM unwinds as Ctrl-C does, so that no launcher or checkpoint is left."""
+    """Yield the trials' folder. Within it, SIGTERM raises as Ctrl-C does, so that clean-up runs."""
     with contextlib.ExitStack() as stack:
         stack.callback(
             signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler)

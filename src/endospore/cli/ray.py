@@ -17,7 +17,7 @@ _POSITIVE, _COUNT = validators.Number(gt=0), validators.Number(gte=0)
 
 
 def _flag(name: str, *short: str, **details: Any) -> Parameter:
-    """In both of `endospore run`'s spellings."""
+    """A flag that is taken with hyphens or with underscores, as those of `endospore run` are."""
     names = dict.fromkeys((f"--{name}", f"--{name.replace('-', '_')}", *short))
     return Parameter(name=tuple(names), negative=(), **details)
 

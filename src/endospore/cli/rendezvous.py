@@ -59,7 +59,7 @@ def rendezvous_in_step(
     node_rank: int | None,
     local_address: str | None,
 ) -> Rendezvous:
-    """Slurm's step supplies what the flags leave out. Its nodes beyond `nnodes` stand by."""
+    """The rendezvous under `srun`: the step fills in missing flags. Nodes beyond `nnodes` stand by."""
     allocated = len(step.nodes)
     least, most = _node_range(nnodes or str(allocated))
     if least > allocated:
@@ -93,7 +93,7 @@ def rendezvous_in_step(
 
 
 def job_token(rendezvous: Rendezvous, run_id: str) -> bytes:
-    """One node makes up a token. Several need a secret in common."""
+    """The token that authenticates a run's connections: random on one node, shared on several."""
     return shared_token(run_id) if rendezvous.has_peers else secrets.token_bytes(32)
 
 

@@ -36,7 +36,7 @@ def status(run: Run, /, *, json: Json = False) -> None:
 
 
 def pause(run: Run, /, *, timeout: Timeout = 600, json: Json = False) -> None:
-    """Hold every rank at its next step boundary."""
+    """Pause every rank after its current step."""
     _steer(run, "pause", lambda _, now: now["state"] == "paused", timeout, json)
 
 
@@ -103,7 +103,7 @@ def _from_log(run: Path) -> Status | None:
 
 
 def _show(run: Path, live: Status | None, json: bool) -> None:
-    """The log has what a running job does not know, such as the recoveries of its earlier starts."""
+    """Print the `live` status, completed from the log, which also knows the job's earlier starts."""
     logged = _from_log(run)
     if live is None and logged is None:
         raise EndosporeError(f"{run} is not the folder of a run: it has no event log.")

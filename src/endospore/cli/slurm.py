@@ -53,19 +53,19 @@ class SlurmStep:
 
     @property
     def port(self) -> int:
-        """It changes with a requeue, so that a launcher left over from before does not find the new ones."""
+        """The head's port. It changes with a requeue, so that a leftover launcher finds no new ones."""
         return _FIRST_PORT + (self.job * 101 + self.step + self.restarts * 4001) % _PORTS
 
     @property
     def workers(self) -> int:
-        """One for each task if the user asked for more tasks than nodes, and else one for each GPU."""
+        """This node's workers: one for each task if there are more tasks than nodes, else for each GPU."""
         if self.tasks > len(self.nodes):
             return self.local_tasks
         gpus = _number("SLURM_GPUS_ON_NODE", default=len(_items("SLURM_STEP_GPUS")))
         return max(1, min([gpus, *(len(_items(name)) for name in _DEVICE_VARIABLES if name in os.environ)]))
 
     def head_address(self) -> str:
-        """Slurm's name for a node need not be a host name, and then the controller knows its address."""
+        """The first node's name if it resolves, else its address from `scontrol`. Raises `UsageError`."""
         name = self.nodes[0]
         with contextlib.suppress(OSError):
             socket.getaddrinfo(name, None)
@@ -85,7 +85,7 @@ class SlurmStep:
 
 
 def current_step() -> SlurmStep | None:
-    """None unless `srun` started this process: not in a batch script, nor in an interactive shell."""
+    """The step if `srun` started this process. None in a batch script or an interactive shell."""
     if "SLURM_STEP_NODELIST" not in os.environ or _is_in_shell():
         return None
     nodes, name = expand_nodes(os.environ["SLURM_STEP_NODELIST"]), os.environ.get("SLURMD_NODENAME")
@@ -105,7 +105,10 @@ def current_step() -> SlurmStep | None:
 
 
 def _is_in_batch_script() -> bool:
-    """It inherits the variables of a step that it was submitted from. The title of its slurmstepd tells."""
+    """Whether a batch script started this process, by the title of its slurmstepd.
+
+    Its variables cannot tell, since it inherits those of a step that it was submitted from.
+    """
     with contextlib.suppress(OSError):
         status = Path(f"/proc/{_number('SLURM_TASK_PID', default=0)}/stat").read_bytes()
         parent = int(status.rpartition(b") ")[2].split()[1])
@@ -115,7 +118,7 @@ def _is_in_batch_script() -> bool:
 
 
 def _is_in_shell() -> bool:
-    """Under `srun --pty bash`, a command that is typed runs on one node, whatever the step has."""
+    """Whether this command was typed under `srun --pty bash`, and so runs on one node alone."""
     if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_TASK_PID") == str(os.getpid()):
         return False
     with contextlib.suppress(OSError):  # With no terminal, the variable is only inherited from such a shell.
@@ -163,7 +166,7 @@ def _number(name: str, *, default: int | None = None) -> int:
 # Several tasks on a node. The first is the launcher, and its workers use what Slurm gave to all of them.
 
 
-class _Share(msgspec.Struct, frozen=True):
+class _TaskResources(msgspec.Struct, frozen=True):
     """What Slurm has bound a task to. `gpus` are the node's numbers, and `devices` those that it sees."""
 
     task: int
@@ -172,7 +175,7 @@ class _Share(msgspec.Struct, frozen=True):
     devices: dict[str, list[str]]
 
     @classmethod
-    def own(cls, step: SlurmStep) -> _Share:
+    def own(cls, step: SlurmStep) -> _TaskResources:
         devices = {name: _items(name) for name in _DEVICE_VARIABLES if name in os.environ}
         return cls(step.local_task, os.sched_getaffinity(0), _items("SLURM_STEP_GPUS"), devices)
 
@@ -193,7 +196,7 @@ def lend_to_launcher(step: SlurmStep) -> None:
         if not _is_same_user(channel):
             raise EndosporeError("another user's process poses as this node's launcher.")
         with contextlib.suppress(ConnectionError):
-            channel.sendall(msgspec.json.encode(_Share.own(step)) + b"\n")
+            channel.sendall(msgspec.json.encode(_TaskResources.own(step)) + b"\n")
             channel.recv(1)
 
 
@@ -201,7 +204,7 @@ def borrow_from_tasks(step: SlurmStep) -> None:
     """Give this process the CPUs and GPUs of all tasks on its node. They wait until it ends."""
     if step.local_tasks == 1:
         return
-    shares = [_Share.own(step)]
+    shares = [_TaskResources.own(step)]
     try:
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(_meeting_place(step))
@@ -211,7 +214,7 @@ def borrow_from_tasks(step: SlurmStep) -> None:
                 with listener.accept()[0] as channel, channel.makefile("rb") as lines:
                     if _is_same_user(channel):
                         channel.settimeout(_MEETING_S)
-                        shares.append(msgspec.json.decode(lines.readline(), type=_Share))
+                        shares.append(msgspec.json.decode(lines.readline(), type=_TaskResources))
                         os.dup(channel.fileno())  # It closes with this process.
     except (OSError, msgspec.DecodeError) as error:
         raise EndosporeError(

@@ -30,7 +30,7 @@ def say(*lines: str, error: bool = False) -> None:
 
 
 def say_json(document: Any) -> None:
-    """JSON has no NaN or infinity, so those are written as strings."""
+    """Print one line of JSON. It has no NaN or infinity, so those are written as strings."""
     plain = json.loads(json.dumps(document, default=repr), parse_constant=str)
     print(json.dumps(plain))
 
