@@ -133,3 +133,27 @@ def test_another_world_size_or_batch_size_finishes_the_epoch_with_each_sample_on
         position = Cursor.decode(position).for_another_world_size().encode()
     rest = [sample for rank in range(ranks) for sample in take(rank, ranks, batch_size, position)[0]]
     assert sorted(first + second + rest) == list(range(42))
+
+
+@pytest.mark.parametrize("sizes", [(1, 2), (2, 1), (1, 2, 1), (3, 1, 2)], ids=str)
+@pytest.mark.parametrize("order", ["shuffled", "seedable", "sequential"])
+def test_an_epoch_goes_on_between_one_rank_and_several_with_each_sample_once(sizes, order, caplog):
+    def take(rank, ranks, position, most):
+        torch.manual_seed(0 if position is None or order == "seedable" else 7 + rank)
+        loader = DataLoader(range(48), batch_size=2, shuffle=order != "sequential")
+        loader = data_loader.prepare_data_loader(
+            loader, num_processes=ranks, process_index=rank, use_seedable_sampler=order == "seedable"
+        )
+        source, found = BatchSource(loader, Cursor(), accumulate=1), []
+        position = position or source.first
+        while len(found) < most and (taken := source.take(position, 1)).batches:
+            found, position = [*found, *taken.batches[0].tolist()], taken.after
+        return found, position
+
+    samples, position = [], None
+    for left, ranks in zip(reversed(range(len(sizes))), sizes, strict=True):
+        shares = [take(rank, ranks, position, 4 if left else 100) for rank in range(ranks)]
+        samples += [sample for found, _ in shares for sample in found]
+        position = Cursor.decode(shares[0][1]).for_another_world_size().encode()
+    assert sorted(samples) == list(range(48))
+    assert "cannot be carried over" not in caplog.text

@@ -107,6 +107,14 @@ def samples_per_batch(loader: object) -> int | None:
     return None
 
 
+def sampler_with(loader: Any, generator: object) -> Any:
+    """A copy of the sampler behind a loader's batches, sharded by Accelerate or not, with this generator."""
+    batches = loader.batch_sampler
+    sampler = copy.copy((batches.batch_sampler if _shares(batches) else batches).sampler)
+    sampler.generator = generator
+    return sampler
+
+
 def _shares(batches: Any) -> int | None:
     """If Accelerate deals out a `BatchSampler`'s batches, how many of those all ranks take at a time."""
     if is_of(batches, "BatchSamplerShard") and type(batches.batch_sampler) is BatchSampler:
@@ -135,12 +143,14 @@ class Indices:
             passed over, or for an iterable dataset asked for again, so that the reader can drop them.
         skip: Batches to pass over after those, or None for all.
         eager: The sampler makes all of the epoch's draws when its first batch is asked for.
+        order: A sampler to take the place of the loader's own, where `dealt` counts in another order.
     """
 
     dealt: int = 0
     earlier: list[tuple[int, int]] = field(default_factory=list)
     skip: int | None = 0
     eager: bool = False
+    order: Any = None
 
     def of(self, loader: DataLoader[Any], begun: Iterator[Any] | None = None) -> Iterator[Any]:
         """`begun` is an iterator over the loader's own indices, if it has made one already."""
@@ -156,14 +166,17 @@ class Indices:
         used = sum(count * size for count, size in self.earlier) + (self.dealt if batches is sampler else 0)
         if used and (shares := _shares(batches)):
             batches, whole = copy.copy(batches), batches.batch_sampler
-            rest = _after(whole.sampler, self.dealt + shares * (used - self.dealt))
+            rest = _after(self._order(whole), self.dealt + shares * (used - self.dealt))
             batches.batch_sampler = BatchSampler(rest, whole.batch_size, whole.drop_last)
         elif used and type(batches) is BatchSampler:
-            batches = BatchSampler(_after(batches.sampler, used), batches.batch_size, batches.drop_last)
+            batches = BatchSampler(_after(self._order(batches), used), batches.batch_size, batches.drop_last)
         elif used:
             batches = _after_samples(batches, used)
         batches = begun if begun is not None and batches is sampler else batches
         return itertools.islice(_all_at_once(batches) if self.eager else batches, self.skip, None)
+
+    def _order(self, batches: BatchSampler) -> Any:
+        return batches.sampler if self.order is None else self.order
 
 
 def _deal_rest(batches: Any, dealt: int) -> BatchSampler:

@@ -40,6 +40,11 @@ class PreparedLoader:
             sampler.generator = torch.Generator(torch.get_default_device())  # type: ignore[union-attr]
 
     @property
+    def is_sharded(self) -> bool:
+        """Whether each rank loads its own batches, as opposed to rank 0 dispatching them."""
+        return is_of(self._loader, "DataLoaderShard")
+
+    @property
     def pads_from_stream(self) -> bool:
         """Whether the last batch is filled up from a stream's first, which a pass must then have read."""
         return is_of(self._loader.dataset, "IterableDatasetShard")

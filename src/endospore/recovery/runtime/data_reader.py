@@ -10,6 +10,7 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import msgspec
+import torch
 from msgspec.structs import replace
 from torch.utils.data import IterableDataset
 
@@ -119,8 +120,33 @@ class Reader:
             "samples": None if inner is None else loaders.length(inner.dataset),
             "batches": loaders.length(self.loader),
             "batch_size": loaders.batch_size(inner),
-            "per_batch": loaders.samples_per_batch(self._inner),
+            "per_batch": self._samples_per_batch(),
         }
+
+    def _samples_per_batch(self) -> int | None:
+        """On a single rank, Accelerate leaves the batch sampler as it is."""
+        count = loaders.samples_per_batch(self._inner)
+        if count is None and self.prepared and self.prepared.is_sharded and loaders.is_seekable(self._inner):
+            return loaders.batch_size(self._inner)
+        return count
+
+    def _earlier_order(self, cursor: Cursor) -> Any:
+        """The sampler that another world size began this epoch with, or None if it is the loader's own.
+
+        Accelerate gives a sampler a generator on several ranks. On one, it shuffles by the global generator.
+        """
+        if not (cursor.dealt and cursor.start and self.prepared and self._samples_per_batch()):
+            return None
+        states = cursor.start[len(generators.capture()) :]
+        if len(states) == len(self.generators):
+            return None
+        if len(states) + len(self.generators) > 1:  # The sampler's cannot be told from the dataset's.
+            warn_of_lost_place()
+            return None
+        generator = torch.Generator() if states else None
+        if generator is not None:
+            generators.set_state(generator, states[0])
+        return loaders.sampler_with(self._inner, generator)
 
     def leave_pass(self) -> None:
         for tracker in self._trackers:
@@ -139,6 +165,7 @@ class Reader:
         indices = loaders.Indices(skip=skip, eager=self._eager and bool(self.generators))
         if self._inner is not None:
             indices.dealt, indices.earlier = cursor.dealt, cursor.earlier
+            indices.order = self._earlier_order(cursor)
         self._pass = workers.Pass(
             indices=indices, states=cursor.workers if skip else [], rounds=deque(maxlen=self._margin + 8)
         )
@@ -195,7 +222,7 @@ class Reader:
 
         Ranks whose loaders use collectives all take the same way, whatever their batches turn out to be.
         """
-        if cursor.dealt and loaders.samples_per_batch(self._inner) is None:
+        if cursor.dealt and self._samples_per_batch() is None:
             warn_of_lost_place()
         if cursor.check is None:
             return self._unchecked(cursor), None
