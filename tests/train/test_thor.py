@@ -100,3 +100,18 @@ def test_it_reaches_a_loss_in_fewer_steps_than_momentum_sgd_at_any_rate():
         assert not steps_to_target(
             lambda m, r=rate: torch.optim.SGD(m.parameters(), r, 0.9), data, seed=0, most=ours * 3 // 2
         )
+
+
+@pytest.mark.parametrize("unscales_first", [False, True])
+def test_torchs_grad_scaler_leaves_the_update_as_it_is(unscales_first):
+    weights = []
+    for enabled in (False, True):
+        torch.manual_seed(0)
+        model, scaler = nn.Linear(4, 3), torch.amp.GradScaler("cpu", enabled=enabled)
+        optimizer = Thor(model, lr=0.1)
+        scaler.scale(model(torch.randn(8, 4)).square().mean()).backward()
+        if unscales_first:
+            scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        weights.append(model.weight.detach())
+    torch.testing.assert_close(*weights)

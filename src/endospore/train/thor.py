@@ -1,7 +1,8 @@
-"""THOR: momentum SGD on gradients that Kronecker factors of the curvature precondition."""
+"""THOR: momentum SGD whose gradients are preconditioned by Kronecker factors of the curvature."""
 
 from __future__ import annotations
 
+import inspect
 import math
 import weakref
 from collections import Counter
@@ -25,7 +26,7 @@ _INVERSION_ATTEMPTS = 8
 
 @dataclass
 class _Moments:
-    """Sums over the backward passes of one step. A factor with one dimension is its diagonal."""
+    """A layer's second moments, summed over one step's backward passes. A 1-D tensor is a diagonal."""
 
     inputs: torch.Tensor
     gradients: torch.Tensor
@@ -80,7 +81,7 @@ class Thor(Optimizer):
             weakref.finalize(self, layer.register_forward_hook(watch, with_kwargs=True).remove)
 
     def unscale(self, scale: float) -> None:
-        """Say that this step's loss was multiplied by `scale`. Our loss scale managers call this."""
+        """Say that this step's loss was multiplied by `scale`. Loss scalers need no such call."""
         for moments in self._moments.values():
             moments.scale = scale
 
@@ -95,6 +96,8 @@ class Thor(Optimizer):
         group_of = {p: group for group in self.param_groups for p in group["params"] if p.grad is not None}
         gradients = {p: p.grad.to_dense() for p in group_of}
         directions = dict(gradients)
+        if self._moments and (scaler := _calling_scaler()):
+            self.unscale(scaler.get_scale())
         for layer in self._layers:
             if (group := group_of.get(layer.weight)) is not None:
                 self._precondition(layer, group["damping"], directions)
@@ -200,8 +203,16 @@ class _Watch:
         return optimizer._watch(layer, (*args, *kwargs.values())[0], output)
 
 
+def _calling_scaler() -> torch.amp.GradScaler | None:
+    """The `GradScaler` whose `step` is on the stack. It unscales gradients, but tells no optimizer of it."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not torch.amp.GradScaler.step.__code__:
+        frame = frame.f_back
+    return frame.f_locals["self"] if frame else None
+
+
 def _layers_of(network: nn.Module, optimized: set[torch.Tensor]) -> dict[nn.Module, torch.Tensor]:
-    """The layers to precondition, and their weights. A shared one has no single pair of factors."""
+    """The layers to precondition, with their weights. Tied weights and grouped convolutions are left out."""
     owners = Counter[torch.Tensor](
         p for module in network.modules() for p in module.parameters(recurse=False)
     )
@@ -216,7 +227,7 @@ def _layers_of(network: nn.Module, optimized: set[torch.Tensor]) -> dict[nn.Modu
 
 
 def _input_rows(layer: nn.Linear | nn.Conv2d, inputs: torch.Tensor) -> torch.Tensor:
-    """What each output position is a linear function of, with a 1 for the bias."""
+    """A layer's input as a matrix: a row for each output position, and a column of ones for the bias."""
     if isinstance(layer, nn.Conv2d):
         mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
         padded = functional.pad(inputs, _padding(layer), mode)
@@ -234,7 +245,7 @@ def _padding(layer: nn.Conv2d) -> list[int]:
 
 
 def _inverse(factor: torch.Tensor, damping: float) -> torch.Tensor:
-    """Rounding can leave a large factor short of positive definite; it is then damped further."""
+    """The inverse of a damped factor. If Cholesky fails, the damping is raised tenfold and it is retried."""
     shift = math.sqrt(damping)
     if factor.ndim == 1:
         return 1 / (factor + shift)
