@@ -5,8 +5,9 @@ Each name is imported when it is first used, so importing the package loads no t
 
 from __future__ import annotations
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from endospore.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from endospore.api.checkpoint_series import Checkpoints, Resumed
@@ -80,39 +81,24 @@ __all__ = [
     "verify",
 ]
 
-_HOMES = {
-    "Checkpoint": "api.reader",
-    "Checkpoints": "api.checkpoint_series",
-    "Conversion": "api.converting",
-    "Fault": "recovery.protocol.policy",
-    "Job": "recovery.job",
-    "ForeignObject": "checkpoint.objects",
-    "LoadReport": "checkpoint.load_report",
-    "PendingSave": "checkpoint.pending",
-    "Policy": "recovery.protocol.policy",
-    "RecoveryConfig": "recovery.config",
-    "Resumed": "api.checkpoint_series",
-    "Saved": "checkpoint.retention",
-    "Step": "recovery.step",
-    "StoredTensor": "api.reader",
-    "Verification": "checkpoint.verify",
-    "convert": "api.converting",
-    "load": "api.loading",
-    "load_into": "api.loading",
-    "open": "api.reader",
-    "save": "api.saving",
-    "save_async": "api.saving",
-    "verify": "api.verifying",
-    **{name: "errors" for name in __all__ if name.endswith("Error")},
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    return value
-
-
-def __dir__() -> list[str]:
-    return list(__all__)
+__getattr__, __dir__ = lazy_exports(
+    __name__,
+    {
+        "api.reader": ["Checkpoint", "StoredTensor", "open"],
+        "api.checkpoint_series": ["Checkpoints", "Resumed"],
+        "api.converting": ["Conversion", "convert"],
+        "recovery.protocol.policy": ["Fault", "Policy"],
+        "recovery.job": ["Job"],
+        "checkpoint.objects": ["ForeignObject"],
+        "checkpoint.load_report": ["LoadReport"],
+        "checkpoint.pending": ["PendingSave"],
+        "recovery.config": ["RecoveryConfig"],
+        "checkpoint.retention": ["Saved"],
+        "recovery.step": ["Step"],
+        "checkpoint.verify": ["Verification"],
+        "api.loading": ["load", "load_into"],
+        "api.saving": ["save", "save_async"],
+        "api.verifying": ["verify"],
+        "errors": [name for name in __all__ if name.endswith("Error")],
+    },
+)

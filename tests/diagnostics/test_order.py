@@ -10,8 +10,7 @@ import pytest
 from endospore import EndosporeError, UsageError
 from endospore.cli import main
 from endospore.diagnostics import check_order
-from endospore.diagnostics.order.check import check_traces
-from endospore.diagnostics.order.hangs import explain_hang, pack
+from endospore.diagnostics.order.check import check_traces, explain_hang, pack
 from endospore.diagnostics.order.trace import Operation, Trace
 from tests.diagnostics.tables import HEADER, row, tables
 

@@ -159,6 +159,19 @@ def test_an_ending_leaves_a_stock_checkpoint(tmp_path, launcher, habits, fault, 
 
 
 @pytest.mark.thorough
+def test_last_resumes_a_rescued_checkpoint_with_no_step_lost(tmp_path, stock):
+    faults = ["1:forward:10:SIGKILL"]
+    longer = "max_epochs=4", "max_steps=13"  # The second start's own limits must hold.
+    start(tmp_path, ours(2, "--max-restarts=0"), "hooked", *longer, faults=faults).finish(1)
+    assert torch.load(tmp_path / "out/saves/rescued-step=5.ckpt")["global_step"] == 5
+    start(tmp_path, ours(2), "hooked").finish()
+    assert events(tmp_path, "step", version=1)[0]["step"] == 6
+    for resumed, undisturbed in zip(outcomes(tmp_path), stock(2), strict=True):
+        for name in ("weights", "steps", "rates", "attributes", "best"):
+            assert resumed[name] == undisturbed[name]
+
+
+@pytest.mark.thorough
 def test_an_exported_checkpoint_is_what_the_trainer_would_write(tmp_path):
     saved = []
     for habit in ("plain", "hooked"):  # With hooks, the workers write it through Lightning.

@@ -12,7 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.text import Text
 
 from endospore.demo import text as texts
-from endospore.demo.comparison import WORKERS, Comparison, Kill, compare_runs
+from endospore.demo.comparison import WORKERS, DemoResult, Kill, compare_runs
 from endospore.events import Event, kinds
 
 
@@ -70,7 +70,7 @@ def demo(
     return 0 if verdict.weights_equal and not verdict.steps_lost else 1
 
 
-def _show(console: Console, verdict: Comparison) -> None:
+def _show(console: Console, verdict: DemoResult) -> None:
     console.print(
         f"\nThe loss went from {verdict.first_loss:.2f} to {verdict.last_loss:.2f}. The model writes:\n"
     )

@@ -32,7 +32,7 @@ Listener = Callable[[str, Event | Kill], None]
 
 
 @dataclass(frozen=True)
-class Comparison:
+class DemoResult:
     steps: int
     killed_at_step: int
     #: From sending the signal to the next committed step.
@@ -44,7 +44,7 @@ class Comparison:
     weights_equal: bool
 
 
-def compare_runs(text: str, steps: int, listener: Listener) -> Comparison:
+def compare_runs(text: str, steps: int, listener: Listener) -> DemoResult:
     kill_step = steps // 2 + 1
     with tempfile.TemporaryDirectory(prefix="endospore-demo-") as scratch:
         killed, clean = Path(scratch, "killed"), Path(scratch, "clean")
@@ -60,7 +60,7 @@ def compare_runs(text: str, steps: int, listener: Listener) -> Comparison:
         sample = (killed / "sample.txt").read_text(encoding="utf-8")
     kill_time = next(event.time for event in events if isinstance(event, Kill))
     commits = [event for event in events if isinstance(event, kinds.StepEvent)]
-    return Comparison(
+    return DemoResult(
         steps=steps,
         killed_at_step=kill_step,
         recovery_s=next(event.time for event in commits if event.time > kill_time) - kill_time,

@@ -5,8 +5,9 @@ Each name is imported when it is first used, so obfuscating a file loads no torc
 
 from __future__ import annotations
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from endospore.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from endospore.deploy.exporting import convert, export, load
@@ -16,19 +17,12 @@ if TYPE_CHECKING:
 
 __all__ = ["attach_secret", "convert", "export", "export_split", "load", "load_obfuscated", "obfuscate"]
 
-_HOMES = {
-    **dict.fromkeys(("convert", "export", "load"), "exporting"),
-    **dict.fromkeys(("attach_secret", "load_obfuscated"), "unscrambling"),
-    "export_split": "splitting",
-    "obfuscate": "obfuscating",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return list(__all__)
+__getattr__, __dir__ = lazy_exports(
+    __name__,
+    {
+        "exporting": ["convert", "export", "load"],
+        "obfuscating": ["obfuscate"],
+        "splitting": ["export_split"],
+        "unscrambling": ["attach_secret", "load_obfuscated"],
+    },
+)

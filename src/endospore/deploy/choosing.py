@@ -50,7 +50,7 @@ class LayerSelection:
             raise UsageError("obf_config says for itself whether to permute")
 
     def scrambles(self, tensors: Mapping[str, TensorInfo]) -> dict[str, Scramble]:
-        """Fresh secrets for the tensors chosen. Raises if any part of the choice matches nothing."""
+        """Draw a random scramble for each selected tensor. Raises if part of the selection matches none."""
         if self.obf_config is not None:
             return _configured(self.obf_config, tensors, self.scale)
         found = {}
@@ -66,7 +66,7 @@ class LayerSelection:
         return found
 
     def output_steps(self, tensors: Mapping[str, TensorInfo]) -> OutputSteps:
-        """How MindSpore's own metadata undoes this choice. Raises if any part of it matches nothing."""
+        """The operations by which MindSpore undoes this selection on each layer's output."""
         if self.obf_config is not None:
             return _configured_steps(self.obf_config, tensors)
         if self.target_modules is None:
@@ -131,7 +131,7 @@ def _by_rows(info: TensorInfo, order: Array | None, factors: Array) -> Scramble:
 
 
 def _block(layer: str) -> tuple[str, int] | None:
-    """The outermost list that a layer is in, and its place there."""
+    """The first numbered part of a name, with its prefix: ("blocks.", 3) for "blocks.3.mlp". None if none."""
     match = re.match(r"((?:[^.]*\.)*?)([0-9]{1,9})(?:\.|$)", layer)
     return (match[1], int(match[2])) if match else None
 

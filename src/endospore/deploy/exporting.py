@@ -130,7 +130,7 @@ def convert(
 def format_for(
     location: Location, format: str | None, key: bytes | None, onnx_options: Mapping[str, Any] | None
 ) -> Format:
-    """Also checks the options, before the tracing, which can take long."""
+    """Choose the format from `format` or the file name, and check the options before any slow tracing."""
     suffix = location.name.rpartition(".")[2].lower()
     name = suffix if format is None else str(format).lower()
     if {name, suffix} & {"mindir", "air"}:
@@ -184,7 +184,7 @@ def trace(
 
 
 def _plain(result: Any) -> Any:
-    """In dicts, lists and tuples. Any other class would have to be imported before the export could load."""
+    """Convert a model's output to dicts, lists and tuples, so that loading it needs no other class."""
     if isinstance(result, Mapping):
         return {name: _plain(value) for name, value in result.items()}
     if dataclasses.is_dataclass(result):

@@ -18,7 +18,10 @@ def _is_weights(graph: Location, name: str) -> bool:
 
 @contextlib.contextmanager
 def replacing(graph: Location, suffix: str) -> Iterator[Location]:
-    """Yields a fresh place for the weights. The graph, written last, names it, and then older weights go."""
+    """Yield a new, unique path for a graph's weights. The block writes them first, and then the graph.
+
+    On success older weight files of the graph are deleted, and on failure the new one is.
+    """
     fresh = graph.parent / f"{graph.name}.{os.urandom(6).hex()}.{suffix}"
     try:
         yield fresh
@@ -32,6 +35,7 @@ def replacing(graph: Location, suffix: str) -> Iterator[Location]:
 
 
 def beside(graph: Location, name: str) -> Location:
+    """The path of the weights that a graph names. Raises unless `name` is a plain file name."""
     if not name or name in (".", "..") or not name.isprintable() or set(name) & set("/\\:"):
         raise CorruptCheckpointError(
             f"its weights are said to be in {name!r:.100}, not beside it", path=graph

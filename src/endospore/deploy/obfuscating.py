@@ -114,9 +114,10 @@ def named_tensors(contents: Contents) -> dict[str, TensorInfo]:
 
 
 def by_stored_name(contents: Contents, scrambles: Mapping[str, Scramble]) -> dict[str, Scramble]:
-    """Tied tensors are all scrambled as the first of them is.
+    """Key the scrambles by stored tensor, giving tied tensors the scramble of the first of them.
 
-    Some formats store them once for each name, so a copy is known by its last name and its first values.
+    Some formats store a tied tensor once for each name. Such copies are recognized by the last part of their
+    name, their shape and their first values.
     """
     refs, source = tree.tensor_refs(contents.tree), contents.source
     kinds = {name: (name.rpartition(".")[2], source.tensors[ref.name].shape) for name, ref in refs.items()}
@@ -135,7 +136,7 @@ def by_stored_name(contents: Contents, scrambles: Mapping[str, Scramble]) -> dic
 
 
 def _writing(contents: Contents, origin: Location, destination: Location, options: Options) -> Options:
-    """A Hugging Face folder stays one, with its config and tokenizer, unless another format is asked for."""
+    """The options for the target. A Hugging Face folder stays one by default, with its config."""
     if contents.format != catalog.HUGGINGFACE.name or options.key is not None:
         return options
     implied = catalog.for_writing(destination, options)

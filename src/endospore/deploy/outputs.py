@@ -15,7 +15,7 @@ from endospore.errors import UsageError, WrongKeyError
 
 
 class OutputHooks:
-    """Hooks a model's layers. Call `use` before it runs, and again for other metadata."""
+    """Forward hooks that undo MindSpore's obfuscation. Call `use` with the metadata before the model runs."""
 
     def __init__(self, model: nn.Module, steps: OutputSteps) -> None:
         self._steps, self._values = steps, dict[str, torch.Tensor]()
@@ -47,7 +47,7 @@ def operands(metadata: Mapping[str, Any], steps: OutputSteps) -> dict[str, torch
 
 
 def _exact(key: str, given: Any) -> torch.Tensor:
-    """MindSpore's factors are whole numbers, whose inverses it rounds to float16. That rounding is undone."""
+    """Convert metadata to a tensor, restoring inverses of integers that MindSpore rounded to float16."""
     try:
         value = np.array(given.tolist() if hasattr(given, "tolist") else given, np.float64)
     except (TypeError, ValueError) as error:

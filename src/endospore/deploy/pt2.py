@@ -22,7 +22,7 @@ _NOTE, _VERSION = "endospore.json", 1
 
 
 class ExportMetadata(msgspec.Struct, frozen=True):
-    """What we add to an archive."""
+    """The contents of `endospore.json`, the extra file that we add to an archive."""
 
     version: int = _VERSION
     #: The name of the file beside it that has the weights.

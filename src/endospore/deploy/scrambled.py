@@ -21,6 +21,8 @@ SLAB_BYTES = 8 << 20
 
 
 class Scrambled(TensorSource):
+    """A `TensorSource` that applies `scrambles` to another's tensors, a window of rows at a time."""
+
     def __init__(self, source: TensorSource, scrambles: Mapping[str, Scramble]) -> None:
         self.origin = source.origin
         self.tensors = {

@@ -25,7 +25,7 @@ _FORMAT, _VERSION = "endospore-secret", 1
 
 @dataclass(frozen=True, eq=False)
 class Scramble:
-    """What is stored is the tensor, taken in `orders` along their axes, times `factors`."""
+    """How one tensor is scrambled: permuted by `orders` along their axes, then multiplied by `factors`."""
 
     shape: Shape
     #: Of as many dimensions as the tensor, each of its length or of length 1.
@@ -39,13 +39,13 @@ class Scramble:
         return Scramble(shape, np.ones((1,) * len(shape)))
 
     def scaled(self, factors: Array) -> Scramble:
-        """This, followed by a product. Raises `ValueError` unless the factors broadcast to the tensor."""
+        """This scramble, then a multiplication. Raises `ValueError` if `factors` do not broadcast."""
         if np.broadcast_shapes(self.shape, factors.shape) != self.shape:
             raise ValueError(f"factors of shape {factors.shape} do not fit a tensor of shape {self.shape}")
         return replace(self, factors=self.factors * factors)
 
     def permuted(self, axis: int, order: Array) -> Scramble:
-        """This, followed by taking the slices along an axis in another order."""
+        """This scramble, then a permutation of the slices along `axis`."""
         if not 0 <= axis < len(self.shape) or not np.array_equal(np.sort(order), np.arange(self.shape[axis])):
             raise ValueError(
                 f"an order of {len(order)} does not fit axis {axis} of a tensor of shape {self.shape}"
@@ -56,7 +56,7 @@ class Scramble:
 
     @property
     def axes(self) -> set[int]:
-        """The axes along which it treats slices differently."""
+        """The axes along which the tensor is permuted, or scaled by differing factors."""
         return {*self.orders, *(axis for axis, length in enumerate(self.factors.shape) if length > 1)}
 
 
@@ -65,9 +65,10 @@ def random_order(length: int) -> Array:
 
 
 def random_factors(shape: Shape, scale: float, *, narrow: bool) -> Array:
-    """Powers of two of either sign, none of them 1, which change no bit of a value but sign and exponent.
+    """Random signed powers of two, other than 1, so that scaling is exactly reversible.
 
-    A `narrow` type has no exponents to spare: small values would lose bits, and activations overflow.
+    With `narrow`, for float16, they range only from 1 to 8: smaller ones would lose bits, and larger ones
+    overflow.
     """
     reach = int(math.log2(scale))
     exponents = range(min(reach, 3) + 1) if narrow else range(-reach, reach + 1)

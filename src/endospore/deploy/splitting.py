@@ -108,7 +108,7 @@ def _chunk(weight: torch.Tensor, dim: int, rank: int, ranks: int) -> nn.Paramete
 
 
 class _CutLayer(nn.Module):
-    """One rank's part of a layer, on plain tensors. Its one collective, a sum, also serves to gather."""
+    """One rank's shard of a tensor-parallel layer, on plain tensors. It uses only all-reduce."""
 
     def __init__(
         self,

@@ -86,7 +86,7 @@ def _require_plain(model: nn.Module) -> None:
 def _locate(
     tensors: Mapping[str, torch.Tensor], scrambles: Mapping[str, Scramble], origin: object, check: bool
 ) -> dict[int, Scramble]:
-    """The scramble of each tensor, by its `id`. The names may differ by a prefix, such as `model.`."""
+    """Match the scrambles to the model's tensors, by `id`. Their names may differ by a prefix."""
     fitting = False
     for old, new in _prefix_changes(tensors, scrambles):
         named = {new + name.removeprefix(old): one for name, one in scrambles.items() if name.startswith(old)}
@@ -115,7 +115,7 @@ def _prefix_changes(tensors: Mapping[str, Any], scrambles: Mapping[str, Any]) ->
 
 
 def _begins_with(tensor: torch.Tensor, sample: tuple[float, ...]) -> bool:
-    """Loosely, since the weights may have been cast."""
+    """Whether a tensor's first values are `sample`, within a tolerance that allows for a change of dtype."""
     values = tensor.detach().reshape(-1)[: len(sample)].cpu().double().numpy()
     return len(values) == len(sample) and bool(np.allclose(values, sample, rtol=0.02, atol=1e-7))
 
@@ -139,7 +139,7 @@ def _leave(*_: Any) -> None:
 
 @functools.cache
 def _revealing(base: Any, keys: tuple[str, ...], has_shortcut: bool) -> type[nn.Module]:
-    """A layer whose scrambled tensors read as clear, in a passing copy, during a forward pass."""
+    """A subclass of `base` whose attributes `keys` give unscrambled copies during a forward pass."""
 
     def reveal(key: str) -> property:
         def get(self: Any) -> torch.Tensor:
@@ -161,7 +161,7 @@ def _stored(module: nn.Module, key: str) -> Any:
 
 
 class _Constants:
-    """Arrays as tensors on whatever device, and in whatever float type, the weights have by now."""
+    """Caches arrays as tensors for each device and dtype that the weights are moved to."""
 
     def __init__(self, *arrays: Any) -> None:
         with torch.inference_mode(False):
@@ -184,7 +184,7 @@ class _Constants:
 
 
 class _Unscramble:
-    """From a scrambled tensor to a clear copy of it."""
+    """Makes an unscrambled copy of a stored tensor."""
 
     def __init__(self, scramble: Scramble) -> None:
         self._axes = list(scramble.orders)
@@ -201,7 +201,7 @@ class _Unscramble:
 def _shortcut(
     layer: nn.Module, scrambles: Mapping[str, Scramble]
 ) -> _ScrambledLinear | _ScrambledEmbedding | None:
-    """A way to run a layer that makes no clear copy of its weight, if there is one."""
+    """A replacement `forward` that uses the scrambled weight directly, or None if the layer has none."""
     kind, weight = type(layer), scrambles.get("weight")
     if weight is None or len(weight.axes) > 1 or "forward" in vars(layer):
         return None

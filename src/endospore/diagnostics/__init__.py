@@ -1,12 +1,13 @@
-"""Finding the bad device, the deadlock and the memory overrun. These report, and recovery decides.
+"""Tools that find faulty hardware, silent corruption, deadlocks and memory overruns. They only report.
 
 Each name is imported when it is first used, so reading records loads no torch.
 """
 
 from __future__ import annotations
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from endospore.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from endospore.diagnostics.doctor.health import Check, Health
@@ -46,28 +47,20 @@ __all__ = [
     "stress_detect",
 ]
 
-_NAMES = {
-    "doctor.health": ("Check", "Health"),
-    "doctor.stress": ("stress_detect",),
-    "dryrun.dryrun_report": ("DryRunReport", "Traffic"),
-    "dryrun.runner": ("dry_run",),
-    "dryrun.switch": ("is_dry_run", "mock"),
-    "norms": ("GradientNorms", "LocalNorms"),
-    "order.find_logs": ("check_order",),
-    "order.recorder": ("Recording", "record_collectives"),
-    "order.order_report": ("OrderFinding", "OrderReport"),
-    "sdc.detector": ("Detector", "sdc_detect"),
-    "sdc.findings": ("Corruption", "SdcConfig", "Verdict"),
-    "sdc.replay": ("replay",),
-}
-
-
-def __getattr__(name: str) -> Any:
-    for module, names in _NAMES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return list(__all__)
+__getattr__, __dir__ = lazy_exports(
+    __name__,
+    {
+        "doctor.health": ["Check", "Health"],
+        "doctor.stress": ["stress_detect"],
+        "dryrun.dryrun_report": ["DryRunReport", "Traffic"],
+        "dryrun.runner": ["dry_run"],
+        "dryrun.switch": ["is_dry_run", "mock"],
+        "norms": ["GradientNorms", "LocalNorms"],
+        "order.find_logs": ["check_order"],
+        "order.order_report": ["OrderFinding", "OrderReport"],
+        "order.recorder": ["Recording", "record_collectives"],
+        "sdc.detector": ["Detector", "sdc_detect"],
+        "sdc.findings": ["Corruption", "SdcConfig", "Verdict"],
+        "sdc.replay": ["replay"],
+    },
+)

@@ -15,7 +15,7 @@ _LIBRARY = re.compile(
 
 @functools.lru_cache(maxsize=4096)
 def is_library(filename: str) -> bool:
-    """Going by the name alone, since it may be from another host."""
+    """Whether a source file is PyTorch's or ours. Only its name is used, as it may be on another host."""
     return _LIBRARY.search(filename) is not None
 
 

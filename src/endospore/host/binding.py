@@ -89,7 +89,10 @@ def _use_threads(count: int) -> None:
 
 
 class _AffinityKeeper:
-    """A thread starts on the CPUs of the one that started it, and its library names it only afterwards."""
+    """Binds each thread to its role's CPUs, and keeps doing so from a background thread.
+
+    A new thread inherits its parent's CPUs, and gets the name that shows its role only later.
+    """
 
     def __init__(self, binding: Binding) -> None:
         self.places = {role: set(cpus) for role, cpus in binding.roles.items()}
@@ -109,7 +112,7 @@ class _AffinityKeeper:
             self._sweep(everyone=False)
 
     def _sweep(self, *, everyone: bool) -> None:
-        """A later sweep passes over threads that have chosen CPUs of their own."""
+        """Bind the threads that exist now. Unless `everyone`, skip those that set their own affinity."""
         for thread, role in _threads():
             with contextlib.suppress(OSError):  # It has just ended.
                 now = os.sched_getaffinity(thread)

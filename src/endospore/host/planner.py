@@ -100,7 +100,7 @@ def _require_possible(shares: Mapping[int, Sequence[int]], topology: Topology, w
 
 
 def _deal(topology: Topology, pool: set[int], workers: list[int]) -> dict[int, tuple[int, ...]]:
-    """Each takes its fair part of its own node first, and then the rest from the nearest that has some."""
+    """Divide `pool` equally among workers: cores of each one's own NUMA node first, then of the nearest."""
     free = {node: _within(cores, pool) for node, cores in topology.nodes.items()}
     if sum(map(len, free.values())) < len(workers):
         free = {node: [(cpu,) for core in cores for cpu in core] for node, cores in free.items()}
@@ -142,7 +142,7 @@ def _binding(
 
 
 def _usual_roles(cores: list[Core], has_device: bool) -> dict[str, tuple[int, ...]]:
-    """The main thread is one of the compute threads, and all that it starts inherit its CPUs."""
+    """The default CPUs of each role. "main" shares the compute CPUs, which the threads it starts inherit."""
     if len(cores) < _CORES_FOR_ROLES:
         return dict.fromkeys(ROLES, _flat(cores))
     if has_device:

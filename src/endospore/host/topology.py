@@ -108,7 +108,7 @@ def _devices(root: Path, homes: Mapping[int, int], environment: Mapping[str, str
 
 
 def _chosen(devices: list[Device], choice: str, descriptions: Mapping[str, str]) -> Iterator[Device]:
-    """As the drivers do it: by index or by the start of a UUID, up to the first entry that names nothing."""
+    """Apply `CUDA_VISIBLE_DEVICES` or its like: indices or UUID prefixes, up to the first invalid entry."""
     for entry in map(str.strip, choice.split(",")):
         if re.fullmatch(r"[0-9]{1,6}", entry):
             found = devices[int(entry) : int(entry) + 1]

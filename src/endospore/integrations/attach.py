@@ -41,6 +41,8 @@ def export_checkpoint(folder: str) -> None:
 
 
 class _Finder(importlib.abc.MetaPathFinder):
+    """An import hook that calls our attach function right after a trainer's module has been executed."""
+
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:

@@ -1,7 +1,8 @@
-"""Turning the checkpoint that a trainer's job writes on a stop or a last breath into the trainer's own.
+"""Converting a job's checkpoint, written on a stop or a fatal fault, to the trainer's own format.
 
-This runs none of the script's code, since every worker may be dead. What only the script knows, it leaves
-in the job's folder as training begins: a recipe, and a template of small files.
+The conversion runs none of the script's code, since every worker may be dead. What it needs from the script
+is left in the job's folder as training begins: a recipe (JSON settings) and a template (a folder of small
+files).
 """
 
 from __future__ import annotations
@@ -41,11 +42,11 @@ _log = logging.getLogger("endospore")
 
 @dataclass(frozen=True)
 class JobCheckpoint:
-    """A job's checkpoint.
+    """A job's checkpoint, opened for an exporter.
 
     Attributes:
         contents: The protected objects by name, with their tensors unread.
-        records: Each rank's.
+        records: Each rank's record, with its data position and generators.
         recipe, template: As given to `prepare`, and as filled after it.
     """
 
@@ -60,12 +61,12 @@ class JobCheckpoint:
         return load(self.path, select=name, arrays=None)[name]
 
     def part(self, tree: Any) -> Contents:
-        """Contents to write, made of branches of `contents.tree`."""
+        """`contents` with another tree, made of its own branches, so that tensors stream to the new file."""
         return canonical(replace(self.contents, tree=tree))
 
 
 def prepare(folder: Path, library: str, recipe: dict[str, Any]) -> Path:
-    """Leave a recipe for the exporter. Returns the template, an empty folder."""
+    """Write the recipe for `library`'s exporter. Returns the empty template folder, to be filled."""
     shutil.rmtree((plan := folder / _PLAN) / _TEMPLATE, ignore_errors=True)
     (plan / _TEMPLATE).mkdir(parents=True)
     (plan / _RECIPE).write_bytes(msgspec.json.encode({"library": library, **recipe}))
@@ -83,7 +84,7 @@ def discard(folder: Path) -> None:
 
 
 def saved_world_size(folder: Path) -> int | None:
-    """That of the job's checkpoint, if it has one."""
+    """The world size of the job's newest checkpoint in `folder`, or None if there is none."""
     if (path := _newest(folder)) is None:
         return None
     return int(load(path, select=f"{JOB_KEY}.world_size")[JOB_KEY]["world_size"])
@@ -111,13 +112,23 @@ def export(folder: Path) -> Path | None:
 
 
 def export_or_warn(folder: Path) -> None:
-    """For the end of a run, whose own outcome is the one to report."""
+    """`export`, but a failure is only logged, so that it does not hide how the run itself ended."""
     try:
         export(folder)
     except (EndosporeError, OSError) as error:
         _log.warning(
             "endospore: the checkpoint in %s is kept for the next start to export: %s", folder, error
         )
+
+
+def with_numbered_params(optimizer: dict[str, Any]) -> dict[str, Any]:
+    """An optimizer's state with parameters keyed by index, as torch saves it, in place of by name."""
+    groups = optimizer.get("param_groups", [])
+    number = {key: index for index, key in enumerate(key for group in groups for key in group["params"])}
+    return optimizer | {
+        "state": {number.get(key, key): value for key, value in optimizer.get("state", {}).items()},
+        "param_groups": [group | {"params": [number[key] for key in group["params"]]} for group in groups],
+    }
 
 
 def sync_tree(folder: Path) -> None:
@@ -135,6 +146,8 @@ def sync(path: Path) -> None:
 
 
 def _newest(folder: Path) -> Path | None:
+    if not folder.is_dir():
+        return None
     with Checkpoints(folder, keep=None) as series:
         steps = series.steps()
     return folder / f"step-{max(steps)}" if steps else None

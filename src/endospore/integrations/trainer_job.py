@@ -1,4 +1,4 @@
-"""Opening a job for a stock trainer, in place of the process group that it would make."""
+"""Opening a job for a Hugging Face or Lightning trainer, in place of the process group that it would make."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class TrainerSession:
     """One call of a trainer's `train` or `fit`.
 
     Attributes:
-        folder: The job's.
+        folder: The job's own folder, inside `output`.
         output: The trainer's output folder. It is the script's own, except in a drill, and in a worker that
             follows a fault, where a name made from the clock would differ.
         must_resume: A checkpoint of the trainer's, written when this launch changed its number of workers.
@@ -49,7 +49,7 @@ class TrainerSession:
 
     @property
     def leads(self) -> bool:
-        """Whether this worker is the one to write the recipe, and to say things."""
+        """Whether this is rank 0 running with its peers, and not a replacement that is catching up alone."""
         return self.job.rank == 0 and not self.job.is_alone
 
 
@@ -79,21 +79,21 @@ def _init_process_group(original: Callable[..., None], *args: Any, **kwargs: Any
 
 
 def say(text: str) -> None:
-    """Print a line once for the whole run."""
+    """Log a warning once for the whole run: on rank 0, and not again in a worker that follows a fault."""
     job = open_job()
     if os.environ.get("RANK", "0") == "0" and not (isinstance(job, AttachedJob) and job.is_heir):
         _log.warning("endospore: %s", text)
 
 
 def decline(trainer: str, reason: str) -> None:
-    """Say why a trainer runs as it is."""
+    """Tell the user why `trainer` is not attached. A job that was opened for it stops protecting anything."""
     if isinstance(job := open_job(), AttachedJob):
         job.stand_aside()
     say(f"not attached to {trainer}, since {reason}. A death restarts every worker.")
 
 
 def why_unsupported(world_size: int) -> str | None:
-    """Why no job can serve a trainer that has set itself up for `world_size` ranks."""
+    """Why a trainer that was set up for `world_size` ranks cannot run under a job, or None if it can."""
     job = open_job()
     if is_dry_run():
         return "this is a dry run"
@@ -108,9 +108,10 @@ def why_unsupported(world_size: int) -> str | None:
 
 @contextlib.contextmanager
 def training(name: str, output: Path, device: torch.device) -> Iterator[TrainerSession]:
-    """Have a job for one call of a trainer, to which there is no `why_unsupported`.
+    """Yield the session for one `train` or `fit` call, opening a job if there is none.
 
-    A trainer with one worker makes no process group, so there the job lasts only as long as the block.
+    Call it only if `why_unsupported` gave None. A trainer with one worker makes no process group, so its job
+    is opened here and closed when the block ends.
     """
     with contextlib.ExitStack() as stack:
         job = open_job() or stack.enter_context(AttachedJob(None if device.type == "cuda" else "gloo"))
@@ -128,19 +129,21 @@ def training(name: str, output: Path, device: torch.device) -> Iterator[TrainerS
         if is_first and Environment.read().launch:
             say(f"attached to {name}: a dead worker is replaced in place. `--no-attach` leaves it alone.")
         resized = _handle_earlier_state(job, folder) if is_first else None
-        if job.rank == 0 and not (is_first or job.is_alone):
+        session = TrainerSession(job, folder, output, Path(resized) if resized else None)
+        if session.leads and not is_first:
             (folder / _LATER).touch()
-        yield TrainerSession(job, folder, output, Path(resized) if resized else None)
+        yield session
         job.stand_aside()
-        if job.rank == 0 and not job.is_alone:
+        if session.leads:
             trainer_export.discard(folder)
 
 
 def _handle_earlier_state(job: AttachedJob, folder: Path) -> str | None:
-    """Decide on the state that earlier workers left. Returns a checkpoint that has to be resumed.
+    """Keep the checkpoint that earlier workers left in `folder` for the job to resume, or else export it.
 
-    A new start never takes the job's own state. Nor do workers that were all restarted in a later training:
-    they would run the script's code after this one with untrained weights.
+    It is kept only after a fault or in a drill, at the same world size, and if it is of the script's first
+    training: state from a later one would skip the first with untrained weights. Returns the exported path if
+    the trainer itself must resume from it, as after a change of world size.
     """
     is_later = bool(job.from_rank_0(lambda: _LATER * (folder / _LATER).exists()))
     goes_on = (job.is_heir or job.is_drilled) and not is_later

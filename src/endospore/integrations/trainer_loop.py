@@ -15,11 +15,11 @@ from endospore.recovery.step import Step
 
 
 class _StepDiscarded(BaseException):
-    """Leaves the library's loop, whose step did not commit."""
+    """Unwinds the library's loop after a step that did not commit."""
 
 
 class _StateRestored(BaseException):
-    """Leaves the library's loop, whose own variables are no longer those of the state."""
+    """Unwinds the library's loop after a recovery, since its local variables are then out of date."""
 
 
 class TrainerLoop:
@@ -43,16 +43,17 @@ class TrainerLoop:
     def reading(
         self, loader: Iterable[Any], epoch: int, set_epoch: Callable[[int], None]
     ) -> contextlib.AbstractContextManager[BatchSource]:
-        """A source of single batches for `run_epoch`, for a library that begins a pass at a time of its own.
+        """Open a `BatchSource` of single batches, to pass to `run_epoch` as `source`.
 
-        `set_epoch` is called in place of the loader's, its samplers' and its dataset's.
+        It is for a library that starts iterating its loader before the epoch's first step. `set_epoch` is
+        called in place of the loader's, its samplers' and its dataset's.
         """
         return self._driver.reading(
             self._driver.new_source(loader, Cursor(epoch, epoch), set_epoch=set_epoch)
         )
 
     def epochs(self, until: Callable[[], bool]) -> Iterator[int]:
-        """Yield until `until()`. At each yield, all but the bulk state is as that epoch began."""
+        """Yield epoch numbers until `until()`. At each, all but bulk state is as the epoch began."""
         return self._driver.epochs(None, until)
 
     def run_epoch(
@@ -66,11 +67,11 @@ class TrainerLoop:
         source: BatchSource | None = None,
         closures: bool = False,
     ) -> None:
-        """Call `body` once the state is in place, and again whenever a recovery has put it back.
+        """Run `body`, the library's code for one epoch, and run it again after each recovery.
 
-        `body` goes on from wherever in the epoch the state says, which may be after its last step. The steps
-        end with the loader or when `until()`. `start` has the epoch's number, and perhaps a place in it.
-        The last two are as in `LoopOptions`.
+        `body` must continue from the batch that the protected state names, which may be past the epoch's
+        last. Steps end with the loader or when `until()`. `start` is the epoch, and the position in it for a
+        resume. `source` and `closures` are as in `LoopOptions`.
         """
         options = LoopOptions(
             epochs=1, accumulate=accumulate, until=until, start=start, source=source, closures=closures
@@ -94,14 +95,14 @@ class TrainerLoop:
                 self._ahead = [next(self._steps, None)]
 
     def next_batches(self) -> list[Any]:
-        """End any open step, cross the boundary and begin the next. Returns no batch after the last."""
+        """End any open step, begin the next and return its batches, or an empty list if the epoch is over."""
         if (step := self._next_step()) is None:
             return []
         self._step = step.__enter__()
         return step.batches
 
     def more_batches(self) -> list[Any]:
-        """The next of the epoch's `source`, as part of the open step."""
+        """Take the next batch from the epoch's `source` into the open step. The list is empty at the end."""
         assert self._step and self._source
         return self._driver.take_in_step(self._source, self._step.epoch)
 
@@ -124,7 +125,7 @@ class TrainerLoop:
                 raise _StepDiscarded
 
     def end_steps(self) -> None:
-        """Cross the epoch's last boundary, before the library's code for the end of an epoch."""
+        """Finish the epoch's steps. Call it before the library's end-of-epoch code."""
         if self._next_step() is not None:
             raise RuntimeError("the trainer has ended an epoch for a reason that endospore does not know of.")
 

@@ -35,8 +35,8 @@ from endospore.storage.locate import locate
 from endospore.storage.location import Location
 from endospore.tensors.tensor_source import Contents
 from endospore.tensors.tree import canonical
+from endospore.train.checks import needs
 from endospore.train.data_parallel import is_sharded
-from endospore.train.extras import needs
 
 with needs("transformers", "the Hugging Face trainer"):
     import transformers.trainer
@@ -64,7 +64,7 @@ process_group.attach()
 
 @dataclass
 class _Saves:
-    """`damaged` is what the resume passed over. The first save moves it out of the way of pruning."""
+    """The save in progress, and damaged checkpoints that a resume skipped, which the next save renames."""
 
     pending: PendingSave | None = None
     damaged: tuple[Path, ...] = ()
@@ -229,6 +229,8 @@ class Trainer(transformers.Trainer):
 
 
 class _Waiter(TrainerCallback):
+    """Waits for a background save: until it is copied before an update, and durable before training ends."""
+
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
 

@@ -1,4 +1,4 @@
-"""YAML as text with places. Nothing in a file is constructed, so no tag can run code."""
+"""Reading YAML as nodes that know their file and line. No objects are constructed, so no tag can run code."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class Faults:
 
     @contextlib.contextmanager
     def noted(self) -> Iterator[None]:
-        """A fault ends the block, and the program goes on after it."""
+        """Record a `SpecError` that the block raises, and carry on after the block."""
         try:
             yield
         except SpecError as error:
@@ -82,7 +82,7 @@ class YamlNode:
         return int((self.key or self).yaml.start_mark.line) + 1
 
     def beside(self, text: str) -> YamlNode:
-        """A text at this node's place."""
+        """A scalar node with this text, whose errors point to this node's line."""
         return YamlNode(yaml.ScalarNode("str", text, self.yaml.start_mark), self.path, self.key)
 
     def error(self, message: str) -> SpecError:

@@ -1,4 +1,4 @@
-"""A folder of YAML as a checked whole: public functions, and the operators behind their overloads."""
+"""Reading and checking a folder of YAML files: the public functions, and the operators of their overloads."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ class Function:
 
 
 class _BrokenError(Exception):
-    """This depends on something whose own fault is reported already."""
+    """Skips an entry that depends on another whose error has been reported already."""
 
 
 class _Operators:
@@ -150,7 +150,7 @@ def read_spec(folder: Path) -> list[Function]:
 
 
 class _Functions:
-    """Makes the functions. Unless the folder was read `complete`, a name that is not found is no fault."""
+    """Builds the functions. If some file was unreadable (not `complete`), unknown names are not reported."""
 
     def __init__(self, operators: _Operators, faults: Faults, *, complete: bool) -> None:
         self._operators, self._faults, self._complete = operators, faults, complete
@@ -200,7 +200,10 @@ class _Functions:
         self._made[name] = Function(name, _overloads(name, node, self._operators))
 
     def _define_alone(self, name: str, operator: OperatorSpec) -> None:
-        """An operator that no API file uses. A required argument after a default begins the keywords."""
+        """Define a function for an operator that no API file uses.
+
+        Its keyword-only arguments begin at the first required argument that follows a default.
+        """
         self._claim(name, operator.node)
         arguments = operator.arguments
         pairs = enumerate(itertools.pairwise(a.default is REQUIRED for a in arguments), 1)
@@ -229,7 +232,7 @@ class _Functions:
         self._made[function.name] = replace(function, aliases=(*function.aliases, name))
 
     def _describe(self, name: str, node: YamlNode) -> None:
-        """MindSpore also describes operators that are only overloads, or have no function."""
+        """Add a description to a function. That of an operator goes to its function, if it has one."""
         operator = None if name in self._places else self._operators.by_name.get(name)
         if operator and (name := operator.function or "") not in self._made:
             return
@@ -336,7 +339,7 @@ def _import_path(node: YamlNode) -> str:
 
 
 def _is_native(node: YamlNode, operator: OperatorSpec) -> bool:
-    """MindSpore's word means a kernel only where torch can use one. Ours insists."""
+    """Whether a device gets a C++ kernel: always for "native", and for "pyboost" if the operator can."""
     if node.text() not in ("pyboost", "native", "py_method"):
         raise node.error(f"a device takes 'native' (or 'pyboost') or 'py_method', not {node.text()!r:.80}")
     return node.text() == "native" or (node.text() == "pyboost" and operator.can_be_native)

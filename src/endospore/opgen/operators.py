@@ -71,19 +71,19 @@ class OperatorSpec:
 
     @property
     def returned(self) -> list[Type]:
-        """What the kernel returns. torch.compile wants an argument changed or returned, and never both."""
+        """The kernel's result types. In-place results are left out, as torch.compile requires."""
         return [result.type for result in self.results if result.inplace is None]
 
     @property
     def can_be_native(self) -> bool:
-        """Autograd knows a view only from Python, and a kernel is chosen by its tensors' device."""
+        """Whether it can have a C++ kernel: it must take a tensor to dispatch on, and not be a view."""
         return not self.is_view and any(
             value_types.TENSOR in (a.type, a.type.element) for a in self.arguments
         )
 
     @property
     def is_deprecated(self) -> bool:
-        """MindSpore keeps a method's former signature in a file of this name."""
+        """Whether it is from a `_method` file, where MindSpore keeps a method's former signature."""
         return self.node.path.stem.endswith("_method")
 
     def kernel(self, device: str) -> str:

@@ -181,7 +181,7 @@ def _body(form: _Form, handle: str, *, reports: bool) -> list[str]:
 
 
 def _steps(argument: Argument, function: str, otherwise: str) -> Iterator[str]:
-    """Handle, check and cast one argument."""
+    """The source lines that convert and type-check one argument. `otherwise` runs on a wrong type."""
     name, kind = argument.name, argument.type
     if argument.handler in value_types.REPEATING:
         count, long = value_types.REPEATING[argument.handler]
@@ -205,7 +205,7 @@ def _annotation(argument: Argument) -> str:
 
 
 def stubs(functions: Sequence[Function]) -> str:
-    """A checker cannot be told of methods added to `Tensor`, so those are given as a protocol to cast to."""
+    """The text of `__init__.pyi`. Tensor methods go in a protocol, as stubs cannot extend `Tensor`."""
     taken = {name for function in functions for name in (function.name, *function.aliases)}
     ours = "|".join(["Sequence", "Any", "dtype", *taken & {"int", "float", "bool", "str", "tuple", "list"}])
 

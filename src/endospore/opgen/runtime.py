@@ -33,7 +33,7 @@ def all_are(value: object, element: str) -> bool:
 
 
 def repeated(value: Any, count: int, long: int) -> Any:
-    """One integer stands for `count` of them. A tuple as `long` as a layout's loses batch and channel."""
+    """Expand an integer to `count` copies. A sequence of length `long` drops its first two entries."""
     if is_int(value):
         return (value,) * count
     return value[2:] if long and isinstance(value, (tuple, list)) and len(value) == long else value
@@ -179,7 +179,7 @@ def _tensors(value: Any) -> list[torch.Tensor]:
 
 
 def _fill(value: Any, tensors: Any) -> Any:
-    """The same nest, with the next of `tensors` in each tensor's place."""
+    """Rebuild nested lists, tuples and dicts, with each tensor replaced by the next of `tensors`."""
     if isinstance(value, dict):
         return {key: _fill(item, tensors) for key, item in value.items()}
     if isinstance(value, (tuple, list)):

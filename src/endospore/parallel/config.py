@@ -1,4 +1,4 @@
-"""`ParallelConfig`."""
+"""`ParallelConfig`: the degrees of data, tensor and pipeline parallelism, and their options."""
 
 from __future__ import annotations
 

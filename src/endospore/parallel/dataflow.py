@@ -1,4 +1,4 @@
-"""Which linear layers feed which, and whether what lies between them can work on a part of the features."""
+"""Tracing which linear layers feed which, and whether the code between them works on sharded features."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _READS = (torch.Tensor.item, torch.Tensor.__bool__, torch.Tensor.__int__, torch.
 
 @dataclass
 class Layer:
-    """A `Linear` or an `Embedding`, and what passed through it."""
+    """A `Linear` or an `Embedding`, with what one traced forward pass showed of its use."""
 
     module: nn.Linear | nn.Embedding
     calls: int = 0
@@ -39,7 +39,7 @@ class Layer:
 
 
 class Dataflow(TorchFunctionMode):
-    """Watches one forward pass.
+    """Runs one forward pass on construction, and records the connections between layers in `layers`.
 
     Attributes:
         activation_bytes: The size of all that the model's innermost modules returned.
@@ -187,7 +187,7 @@ class _Reached(Exception):
 
 @contextlib.contextmanager
 def _quiet(model: nn.Module) -> Iterator[contextlib.ExitStack]:
-    """Run a model and leave no trace: no gradients, no running statistics, no draws from the generator."""
+    """Run a model in evaluation mode without gradients, then restore its modes and the CPU's RNG state."""
     with contextlib.ExitStack() as undo, torch.no_grad(), torch.random.fork_rng(devices=[]):
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)

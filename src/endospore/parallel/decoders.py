@@ -61,7 +61,7 @@ class _StandIn(nn.Module):
 
 
 class _OuterLayer(_StandIn):
-    """For an embedding, a norm or a head: a tensor of the right shape."""
+    """Replaces another stage's embedding, norm or head. It returns NaNs of the right shape."""
 
     def forward(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         hidden: torch.Tensor = self._flow.hidden
@@ -74,12 +74,16 @@ class _OuterLayer(_StandIn):
 
 
 class _EarlierBlock(_StandIn):
+    """Replaces a block of an earlier stage. It returns the hidden state that this stage received."""
+
     def forward(self, *_: Any, **__: Any) -> Any:
         hidden = self._flow.hidden
         return (hidden, hidden.new_full((), math.nan)) if self._flow.tupled else hidden
 
 
 class _LaterBlock(_EarlierBlock):
+    """Replaces a block of a later stage. The first to run keeps its input as this stage's output."""
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not self._flow.done:
             self._flow.hidden, self._flow.done = _hidden_among(args, kwargs), True
@@ -91,9 +95,10 @@ def _hidden_among(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
 
 
 class DecoderStage(nn.Module):
-    """Takes the model's inputs, after the hidden state unless it is the first stage, and returns the like.
+    """One stage. It takes and returns the hidden state followed by the model's inputs.
 
-    The last stage returns the model's one output as a tensor, which `as_output` wraps as the model would.
+    The first stage takes only the inputs. The last returns the model's one output as a tensor, which
+    `as_output` wraps as the model would.
     """
 
     def __init__(self, model: nn.Module, flow: _StageState, first: bool, output: _OutputForm) -> None:
@@ -131,7 +136,7 @@ class _OutputForm:
 
 
 class DecoderSplitter:
-    """A model as the layers before its list of blocks, those blocks, and the layers after them."""
+    """Builds the stages of a model that is a list of blocks, with some layers before and after it."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model, lists = model, repeated(model)
@@ -241,7 +246,7 @@ class DecoderSplitter:
 
 
 def _with_zeros(layer: nn.Module) -> nn.Module:
-    """Its buffers may be on the meta device, or on a GPU."""
+    """Move a layer without parameters to the CPU, with its buffers set to zero."""
     for buffer in layer.to_empty(device="cpu").buffers():
         buffer.zero_()
     return layer

@@ -77,7 +77,7 @@ def load_deduplicated(
 
 
 class _SharedRestore(TorchRestore):
-    """Notes the reads that a restore would make, for `share` to carry out."""
+    """A restore that only collects the regions that it needs. `share` then reads and broadcasts them."""
 
     wanted: defaultdict[Piece, list[Callable[[Array], object]]]
 
@@ -94,7 +94,7 @@ class _SharedRestore(TorchRestore):
             self.wanted[stored, piece].append(partial(deliver, piece.relative_to(region)))
 
     def share(self, wanted_by_rank: list[list[Piece]]) -> None:
-        """Round by round, every rank reads a bucket, all agree that it went well, and each sends its own."""
+        """Read each piece on one of the ranks that want it, and broadcast it to the others."""
         holders: defaultdict[Piece, list[int]] = defaultdict(list)
         for rank, pieces in enumerate(wanted_by_rank):
             for piece in pieces:

@@ -1,4 +1,4 @@
-"""Small things that ranks do together. They use the process group, so a job's replacement can replay them."""
+"""Helpers over the default process group. They avoid the store, so that a replacement can replay them."""
 
 from __future__ import annotations
 
@@ -50,7 +50,10 @@ def once(key: Hashable, make: Callable[[], T]) -> T:
 
 
 def own_groups(groups: Iterable[Iterable[int]]) -> dict[tuple[int, ...], dist.ProcessGroup | None]:
-    """The process groups that this rank is in, None being the default one. Every rank names all of them."""
+    """Create these groups, and return those that this rank is in. Every rank passes the same groups.
+
+    The value is None for a group of all ranks or of one.
+    """
     found: dict[tuple[int, ...], dist.ProcessGroup | None] = {}
     for ranks in sorted({tuple(sorted(group)) for group in groups}):
         group = once(ranks, lambda: dist.new_group(ranks)) if 1 < len(ranks) < world_size() else None  # noqa: B023
@@ -60,7 +63,7 @@ def own_groups(groups: Iterable[Iterable[int]]) -> dict[tuple[int, ...], dist.Pr
 
 
 def exchange(compute: Callable[[], T], kind: type[T]) -> list[T]:
-    """What `compute` gives on each rank, by way of JSON. If it raises on one rank, every rank raises."""
+    """Run `compute` on each rank and all-gather the results as JSON. If it raises on one rank, all raise."""
     if world_size() == 1:
         return [compute()]
     try:
@@ -81,7 +84,7 @@ def together(work: Callable[[], None]) -> None:
 
 
 def buckets(items: Iterable[T], nbytes: Callable[[T], int], limit: float = BUCKET_BYTES) -> Iterator[list[T]]:
-    """Neighbours in groups that each end as soon as they reach the limit."""
+    """Split items into consecutive groups, ending each as soon as its bytes reach `limit`."""
     bucket: list[T] = []
     total = 0
     for item in items:

@@ -1,4 +1,4 @@
-"""Memory and first values for a model that was built on the meta device, at the size of its shards."""
+"""Allocating and initializing a model that was built on the meta device, one rank's shards at a time."""
 
 from __future__ import annotations
 
@@ -31,13 +31,13 @@ def named_tensors(module: nn.Module, *, every_name: bool = False) -> Iterator[tu
 
 
 def owner(module: nn.Module, name: str) -> tuple[nn.Module, str]:
-    """The module that holds a tensor, and what it calls it."""
+    """The submodule that holds the tensor with this dotted name, and the tensor's attribute name in it."""
     path, _, leaf = name.rpartition(".")
     return module.get_submodule(path), leaf
 
 
 class Initializer:
-    """Notes how the whole model would be initialised, and then does that to this rank's shards alone.
+    """Records the whole model's initialization on the meta device, and replays it on this rank's shards.
 
     A value depends only on the seed, its tensor's name and its place there, and so not on the layout.
     """
@@ -72,7 +72,7 @@ class Initializer:
 
     @torch.no_grad()
     def materialize(self, module: nn.Module, device: torch.device) -> None:
-        """`module` is the model, or a part of it under the same names, sharded or not."""
+        """Allocate and fill the meta tensors of `module`: the model or a stage of it, sharded or not."""
         made: dict[int, torch.Tensor] = {}
         for name, tensor in list(named_tensors(module, every_name=True)):
             if tensor.is_meta and id(tensor) not in made:
@@ -118,7 +118,7 @@ class Initializer:
 
 
 def _resets(model: nn.Module) -> Iterator[Callable[[], object]]:
-    """In the order in which constructors end. Of two modules with a tied weight, the later one decides."""
+    """The modules' `reset_parameters` methods, children first, in the order that constructors call them."""
     children_first: list[nn.Module] = []
     model.apply(children_first.append)
     for module in children_first:

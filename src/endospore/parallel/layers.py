@@ -86,7 +86,7 @@ def parameter_bytes(module: nn.Module) -> int:
 
 @contextlib.contextmanager
 def accumulating(module: nn.Module, config: ParallelConfig) -> Iterator[None]:
-    """Put off what communication can wait for a later backward pass."""
+    """Run a microbatch that is not the step's last, skipping gradient reduction where the layout allows."""
     if isinstance(module, DistributedDataParallel):
         with module.no_sync():
             yield
@@ -101,7 +101,7 @@ def accumulating(module: nn.Module, config: ParallelConfig) -> Iterator[None]:
 
 
 def run_forward(module: nn.Module, inputs: tuple[torch.Tensor, ...], /, **named: object) -> object:
-    """A forward pass with no backward to follow, which would have put FSDP's shards back."""
+    """Run a forward pass without gradients, then reshard FSDP's parameters, as a backward pass would have."""
     with torch.no_grad():
         result = module(*inputs, **named)
     for child in module.modules():

@@ -50,7 +50,7 @@ class _Tie:
 
 
 class Pipeline:
-    """`stages` holds this rank's stages, by their place in the whole."""
+    """Splits a model and runs this rank's stages. `stages` holds them, by their index in the pipeline."""
 
     def __init__(
         self, model: nn.Module, config: ParallelConfig, mesh: DeviceMesh, device: torch.device
@@ -77,7 +77,7 @@ class Pipeline:
                 self._ties.append(_Tie(name, [at for at in users if at in self.stages], holders, group))
 
     def module(self, model: nn.Module) -> nn.Module:
-        """Call this once the stages have their final parameters."""
+        """One module with all of this rank's stages. Call it once they are sharded and materialized."""
         stages = list(self.stages.values())
         if len(stages) == 1:
             return stages[0]
@@ -166,7 +166,7 @@ class Pipeline:
     def _schedule(
         self, signature: Signature, batch: Sequence[torch.Tensor], loss_fn: Callable[..., torch.Tensor]
     ) -> Any:
-        """torch's stages take batches of one shape, so each shape gets stages of its own."""
+        """The schedule for batches of this shape. torch's stages take one shape, so a few are cached."""
         key = (signature, *((t.shape, t.dtype) for t in batch), torch.is_autocast_enabled(self._device.type))
         if key in self._schedules:
             # Dropping the least recently used keeps a job's replacement in step with the survivors.
@@ -188,7 +188,7 @@ class Pipeline:
         return self._schedules[key]
 
     def _from_rank(self, rank: int, value: Any) -> Any:
-        """A tensor or a tuple of them, which only `rank` has so far."""
+        """Broadcast a tensor or a tuple of tensors from `rank` to the pipeline, shapes and dtypes first."""
         mine = rank == group_ops.own_rank()
         tensors = [value] if isinstance(value, torch.Tensor) else value if mine else []
         if not isinstance(tensors, tuple | list) or not all(isinstance(t, torch.Tensor) for t in tensors):
@@ -236,7 +236,7 @@ def _make_shadow(stage: nn.Module, earlier: nn.Module, name: str) -> None:
 
 
 class _Stages(nn.Module):
-    """The layers of several stages, under their names in the whole model, with no shadow among them."""
+    """Several stages as one module, under the whole model's names. A tied weight appears only once."""
 
     def __init__(self, stages: Sequence[nn.Module], originals: Mapping[int, nn.Parameter]) -> None:
         super().__init__()
@@ -261,7 +261,7 @@ class _Stages(nn.Module):
             take(stage, "", stage.state_dict().keys())
 
     def modules(self, *args: Any, **kwargs: Any) -> Iterator[nn.Module]:
-        """The stages come too, since they are FSDP's roots, which a job resets after a fault."""
+        """Also yields the stages themselves: they are FSDP's roots, which a job resets after a fault."""
         inner = (module for stage in self._stages for module in stage.modules())
         return iter(dict.fromkeys([*super().modules(*args, **kwargs), *inner]))
 

@@ -35,14 +35,14 @@ class Costs:
                 raise UsageError(f"{field.name} must be a positive number, not {value!r}")
 
 
-class _Candidate(NamedTuple):
+class _PartialPlan(NamedTuple):
     memory: float
     time: float
     #: Pairs of a name and a style, nested as the choices were joined.
     styles: Any = ()
 
-    def join(self, other: _Candidate) -> _Candidate:
-        return _Candidate(self.memory + other.memory, self.time + other.time, [self.styles, other.styles])
+    def join(self, other: _PartialPlan) -> _PartialPlan:
+        return _PartialPlan(self.memory + other.memory, self.time + other.time, [self.styles, other.styles])
 
 
 def find_plan(
@@ -89,7 +89,7 @@ def find_plan(
 
 
 class _Search:
-    """Memory is counted from the uncut model's, so that it is negative for a layer that is cut.
+    """Searches for the Pareto front of memory and time. Memory is relative to the unsharded model's.
 
     A layer can take `row` if all its sources can take `column`. Each source has then no other reader, so
     these pairings form a forest, and the best trade-offs of memory and time are built from its leaves up.
@@ -103,12 +103,12 @@ class _Search:
         weights = sum(p.nbytes * (self._costs.copies if p.requires_grad else 1) for p in module.parameters())
         return weights + sum(buffer.nbytes for buffer in module.buffers())
 
-    def front(self) -> list[_Candidate]:
-        """From the least memory to the least time."""
+    def front(self) -> list[_PartialPlan]:
+        """The plans that no other beats on both memory and time, from the least memory to the least time."""
         fed = {source for sources in self._feeders.values() for source in sources}
         # For each layer, the choices for it and all that feeds it: as it likes, or with it as a column.
-        free: dict[str, list[_Candidate]] = {}
-        column: dict[str, list[_Candidate]] = {}
+        free: dict[str, list[_PartialPlan]] = {}
+        column: dict[str, list[_PartialPlan]] = {}
         for name in self.flow.order:
             sources = self._feeders.get(name, [])
             below = _product([free[source] for source in sources])
@@ -170,13 +170,13 @@ class _Search:
             and self.flow.stays_apart(name, self._ranks)
         )
 
-    def _cost(self, name: str, style: Style) -> _Candidate:
-        """A forward and a backward pass. A ring all-reduce sends its tensor twice, and an all-gather once."""
+    def _cost(self, name: str, style: Style) -> _PartialPlan:
+        """Estimate a layer's forward and backward pass in a style, with ring collectives."""
         layer, costs, ranks = self.flow.layers[name], self._costs, self._ranks
         taken, given = _traffic(layer)
         compute = 6 * layer.vectors * layer.module.weight.numel() / costs.flops_per_s * bool(taken)
         if style == "whole":
-            return _Candidate(0, compute, (name, style))
+            return _PartialPlan(0, compute, (name, style))
         sent = {
             "column": [2 * taken],
             "row": [2 * given],
@@ -189,7 +189,7 @@ class _Search:
         if style.startswith("row") and isinstance(layer.module, nn.Linear) and layer.module.bias is not None:
             weights *= layer.module.in_features / (layer.module.in_features + 1)
         memory = (weights + given * (style == "column")) * spared
-        return _Candidate(-memory, compute / ranks + talk, (name, style))
+        return _PartialPlan(-memory, compute / ranks + talk, (name, style))
 
 
 def _traffic(layer: Layer) -> tuple[int, int]:
@@ -200,16 +200,16 @@ def _traffic(layer: Layer) -> tuple[int, int]:
     return each * module.in_features, each * module.out_features
 
 
-def _product(fronts: Sequence[list[_Candidate]]) -> list[_Candidate]:
-    joined = [_Candidate(0, 0)]
+def _product(fronts: Sequence[list[_PartialPlan]]) -> list[_PartialPlan]:
+    joined = [_PartialPlan(0, 0)]
     for front in fronts:
         joined = _pruned([one.join(other) for one in joined for other in front])
     return joined
 
 
-def _pruned(choices: list[_Candidate]) -> list[_Candidate]:
-    """Those that no other beats on both counts."""
-    front: list[_Candidate] = []
+def _pruned(choices: list[_PartialPlan]) -> list[_PartialPlan]:
+    """The Pareto front of these candidates, by rising memory, thinned to at most `_FRONT`."""
+    front: list[_PartialPlan] = []
     for choice in sorted(choices, key=lambda choice: choice[:2]):
         if not front or choice.time < front[-1].time * (1 - 1e-9):
             front.append(choice)

@@ -28,13 +28,13 @@ class Slice(msgspec.Struct, frozen=True, array_like=True):
 
 
 def state_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
-    """By their names in a checkpoint."""
+    """A module's parameters and persistent buffers, by their names in a checkpoint."""
     state, clean = ModuleStates(module).of(module)
     return {clean(key): value for key, value in state.items() if isinstance(value, torch.Tensor)}
 
 
 def survey(tensors: dict[str, torch.Tensor]) -> list[dict[str, Slice]]:
-    """What each rank holds. A plain tensor is whole."""
+    """All-gather which regions of each tensor each rank holds. A tensor that is no DTensor is held whole."""
 
     def describe(name: str, tensor: torch.Tensor) -> Slice:
         dtype, shape = FROM_TORCH[tensor.dtype], tuple(tensor.shape)

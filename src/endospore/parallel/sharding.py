@@ -175,7 +175,7 @@ def _map(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
 
 
 class _PlainIsReplicated(TorchFunctionMode):
-    """Lets masks, buffers and constants meet DTensors, in the backward pass too."""
+    """Treats a plain tensor as a replicated DTensor when an operation mixes the two, as with a mask."""
 
     def __init__(self, mesh: DeviceMesh) -> None:
         super().__init__()

@@ -24,9 +24,10 @@ _CONSTANTS = (bool, int, float, str, type(None))
 
 
 def split(model: nn.Module, count: int, cuts: Sequence[str] | None = None) -> list[nn.Module]:
-    """Each stage takes what the one before it returns, a tuple of tensors. They share the model's layers.
+    """Cut a model into `count` pipeline stages, which share its layers.
 
-    The first takes the model's required inputs. `InputBinder` changes that.
+    Each stage takes the tuple of tensors that the one before it returns. The first takes the model's required
+    inputs, unless an `InputBinder` changes that.
     """
     try:
         stages = _decoder(model, count, cuts) if is_pretrained(model) else _traced(model, count, cuts)
@@ -41,7 +42,7 @@ def split(model: nn.Module, count: int, cuts: Sequence[str] | None = None) -> li
 
 
 class InputBinder:
-    """Makes stages take other inputs, such as keywords. It holds no weights of the model."""
+    """Retraces pipeline stages for other model inputs, such as keywords. It holds none of the weights."""
 
     def __init__(self, model: nn.Module, stages: Sequence[nn.Module], cuts: Sequence[str] | None) -> None:
         """Call this with all the stages, before they are sharded."""
@@ -57,7 +58,7 @@ class InputBinder:
                 called += own
 
     def bind(self, stages: Mapping[int, nn.Module], signature: Signature) -> None:
-        """Have these stages, given by their places, take a flat tuple of this signature from now on."""
+        """Make these stages, keyed by their index, take their inputs as `signature` describes from now on."""
         if odd := [name for name, value in signature.constants if not isinstance(value, _CONSTANTS)]:
             raise UsageError(f"in a pipeline, {odd[0]!r} must be a tensor, a number, a string or None")
         for at, stage in stages.items():
@@ -80,7 +81,7 @@ class InputBinder:
 
 
 def _forward_on(stage: nn.Module, twin: fx.GraphModule) -> Callable[..., Any]:
-    """The forward pass of a weightless twin, on the stage's own layers."""
+    """A `forward` for `stage` that runs the graph of `twin`, traced without weights, on its own layers."""
     held = {name for name, _ in named_tensors(stage, every_name=True)}
     held |= {
         name for name, layer in stage.named_modules(remove_duplicate=False) if type(layer) is not nn.Module
@@ -222,7 +223,7 @@ def _balanced(sizes: list[int], count: int) -> list[int]:
 
 
 def _graphs(sections: list[list[fx.Node]]) -> list[fx.Graph]:
-    """Only tensors can travel. Shapes and the like are worked out again, and weights are looked up again."""
+    """A graph for each section of nodes. Only tensors pass between them; shapes are recomputed in each."""
     nodes = list(itertools.chain(*sections))
     facts: set[fx.Node] = set()
     for node in nodes:
@@ -263,9 +264,9 @@ def _graph(taken: list[fx.Node], own: list[fx.Node], passed: list[fx.Node]) -> f
 
 
 def _keep_state(model: nn.Module, stages: list[nn.Module]) -> None:
-    """Between them, the stages must save just what the model saves, whether or not it is used.
+    """Add to the stages any tensors that they lack, so that together they have the model's `state_dict`.
 
-    An optimizer's state goes by a tied weight's first name, so each stage that has the weight has that name.
+    Each stage that uses a tied weight also gets it under its first name, by which optimizer state is saved.
     """
     saved = model.state_dict().keys()
     held = {name for stage in stages for name in stage.state_dict()}

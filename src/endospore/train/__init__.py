@@ -5,8 +5,9 @@ Each name is imported when it is first used, so an extra is needed only by what 
 
 from __future__ import annotations
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from endospore.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from endospore.train.amp import (
@@ -84,34 +85,25 @@ __all__ = [
     "get_white_list",
 ]
 
-_HOMES = {
-    "amp": ["auto_mixed_precision", "custom_mixed_precision", "get_black_list", "get_white_list"],
-    "callbacks.model_checkpoint": ["CheckpointConfig", "ModelCheckpoint"],
-    "callbacks.collector": ["SummaryCollector"],
-    "callbacks.flops_utilization": ["FlopsUtilizationCollector"],
-    "callbacks.monitors": ["History", "LossMonitor", "TimeMonitor"],
-    "callbacks.lr_and_stopping": ["EarlyStopping", "LearningRateScheduler", "ReduceLROnPlateau"],
-    "callbacks.interruption": ["BackupAndRestore", "OnRequestExit"],
-    "context": ["Callback", "LambdaCallback", "RunContext"],
-    "scaling": ["DynamicLossScaleManager", "FixedLossScaleManager", "LossScaleError", "LossScaleManager"],
-    "sink": ["DataSink", "data_sink"],
-    "summary.from_mindspore": ["convert_summary"],
-    "summary.landscape": ["SummaryLandscape"],
-    "summary.summary_layers": ["HistogramSummary", "ImageSummary", "ScalarSummary", "TensorSummary"],
-    "summary.record": ["SummaryRecord"],
-    "thor": ["Thor"],
-    "trainer": ["Trainer"],
-    "update": ["build_train_network"],
-}
-
-
-def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names:
-            value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{home}"), name)
-            return value
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return list(__all__)
+__getattr__, __dir__ = lazy_exports(
+    __name__,
+    {
+        "amp": ["auto_mixed_precision", "custom_mixed_precision", "get_black_list", "get_white_list"],
+        "callbacks.collector": ["SummaryCollector"],
+        "callbacks.flops_utilization": ["FlopsUtilizationCollector"],
+        "callbacks.interruption": ["BackupAndRestore", "OnRequestExit"],
+        "callbacks.lr_and_stopping": ["EarlyStopping", "LearningRateScheduler", "ReduceLROnPlateau"],
+        "callbacks.model_checkpoint": ["CheckpointConfig", "ModelCheckpoint"],
+        "callbacks.monitors": ["History", "LossMonitor", "TimeMonitor"],
+        "context": ["Callback", "LambdaCallback", "RunContext"],
+        "scaling": ["DynamicLossScaleManager", "FixedLossScaleManager", "LossScaleError", "LossScaleManager"],
+        "sink": ["DataSink", "data_sink"],
+        "summary.from_mindspore": ["convert_summary"],
+        "summary.landscape": ["SummaryLandscape"],
+        "summary.record": ["SummaryRecord"],
+        "summary.summary_layers": ["HistogramSummary", "ImageSummary", "ScalarSummary", "TensorSummary"],
+        "thor": ["Thor"],
+        "trainer": ["Trainer"],
+        "update": ["build_train_network"],
+    },
+)

@@ -92,7 +92,7 @@ def custom_mixed_precision(
 
 
 def low_precision_of(network: nn.Module) -> torch.dtype | None:
-    """The type that a module, or any part of it, has been converted to compute in."""
+    """The low-precision dtype that the module or a submodule was converted to, or None if none was."""
     forwards = (vars(module).get("forward") for module in network.modules())
     return next((forward.low for forward in forwards if isinstance(forward, _Forward)), None)
 
@@ -140,7 +140,7 @@ def _cast(value: Any, dtype: torch.dtype | None) -> Any:
 
 
 class _Forward:
-    """Stands in for one module's `forward`. Unlike a closure, it follows the module through a deep copy."""
+    """Replaces one module's `forward`, adding casts or autocast. A class, so that `deepcopy` rebinds it."""
 
     def __init__(
         self,
@@ -186,11 +186,13 @@ class _Forward:
 
 
 def _device_type(inputs: Any) -> str:
-    """Inputs such as lengths stay on the host, so any other device is the one that computes."""
+    """The device type to autocast on: that of the first input not on the CPU, or else "cpu"."""
     return next((tensor.device.type for tensor in tensors_in(inputs) if not tensor.is_cpu), "cpu")
 
 
 class _LowFunctions(TorchFunctionMode):
+    """Runs the listed torch functions in the low dtype, and casts their results back to float32."""
+
     def __init__(self, functions: frozenset[Any], low: torch.dtype) -> None:
         super().__init__()
         self._functions, self._low = functions, low

@@ -117,11 +117,11 @@ class RunContext:
         return function() if self.job is None else self.job.call(function)
 
     def sum(self, value: float) -> float:
-        """Add up a number over the ranks. It belongs in `on_train_step_begin`, or inside `call`."""
+        """All-reduce a number. Every rank must call it, in `on_train_step_begin` or inside `call`."""
         return self._ranks.sum([value])[0]
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, which must be one that a checkpoint could hold. It belongs where `sum` does."""
+        """All-gather any value that a checkpoint could hold. Call it only where `sum` may be called."""
         return self._ranks.gather(value)
 
     def protect(self, name: str, make: Callable[[], T]) -> T:
@@ -152,7 +152,7 @@ class RunContext:
 
     @property
     def parallel_mode(self) -> Literal["stand_alone", "data_parallel", "semi_auto_parallel"]:
-        """The last is for a model whose weights are sharded."""
+        """MindSpore's name for the parallelism in use. "semi_auto_parallel" means sharded weights."""
         if self.world_size == 1:
             return "stand_alone"
         return "semi_auto_parallel" if any(map(is_dtensor, self.network.parameters())) else "data_parallel"
@@ -238,7 +238,7 @@ def listed(callbacks: Callback | Iterable[Callback] | None) -> list[Callback]:
 
 
 class Callbacks:
-    """A run's callbacks, in order. Their state is kept by class, so a resumed script may add or drop one."""
+    """Fires a run's callbacks in order. States are saved by class name, so a resume may add one."""
 
     def __init__(self, callbacks: list[Callback], run: RunContext) -> None:
         self._callbacks, self._run, run.list_callback = callbacks, run, callbacks
@@ -261,7 +261,7 @@ class Callbacks:
 
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
-        """Begin a step, and keep what its hooks enter for as long as the block lasts."""
+        """Fire `on_train_step_begin`. Contexts passed to `during_step` stay entered until the block ends."""
         with contextlib.ExitStack() as self._run._step_scope:
             self._run._step_scope.callback(setattr, self._run, "_step_scope", None)
             self.fire("on_train_step_begin")

@@ -1,4 +1,4 @@
-"""What changes when there are several ranks: the model's wrapper, each rank's data, and common numbers."""
+"""Data parallelism for the trainer: DDP and FSDP2 wrapping, each rank's share of the data, and reductions."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _log = logging.getLogger("endospore")
 
 @dataclass(frozen=True)
 class DataParallelRanks:
-    """This worker's place among them, and the device of collectives. Every rank makes the same calls."""
+    """This worker's rank, the world size and the device for collectives. Every rank calls each method."""
 
     rank: int
     size: int
@@ -49,7 +49,7 @@ class DataParallelRanks:
         return [unpack(part) for part in all_gather_bytes(pack(value), self.device)]
 
     def training_share(self, loader: Iterable[Any]) -> Iterable[Any]:
-        """Deal out a loader that would give every rank the same samples."""
+        """A copy of a stock `DataLoader` with a `DistributedSampler`. Any other is returned unchanged."""
         sampler = _plain_sampler(loader)
         if self.size == 1 or isinstance(sampler, data.DistributedSampler):
             return loader
@@ -72,10 +72,10 @@ class DataParallelRanks:
         )
 
     def evaluation_share(self, loader: Iterable[Any]) -> Iterator[tuple[int | None, Any]]:
-        """This rank's batches, each with its place among all ranks'. No sample is left out or repeated.
+        """Yield this rank's batches, each with its index among all ranks'. Each sample is evaluated once.
 
-        A sharded model needs as many forward passes on each rank, so one that runs short gets a filler,
-        whose place is None. Whole batches are dealt, so no batch mixes samples with padding.
+        A sharded model needs equally many forward passes on each rank, so a rank that runs out repeats a
+        batch as padding, with the index None.
         """
         if self.size == 1:
             yield from enumerate(loader)
@@ -95,7 +95,7 @@ class DataParallelRanks:
             yield place if place < len(batches) else None, batch
 
     def _in_lockstep(self, loader: Iterable[Any]) -> Iterator[tuple[int | None, Any]]:
-        """Take the loader for this rank's own share, which may be shorter than another's."""
+        """Yield a loader that is already this rank's share, padded to the length of the longest rank's."""
         batches = iter(loader)
         last: list[Any] = []
         for turn in itertools.count():
@@ -115,13 +115,13 @@ class _DistributedSubsetSampler(data.DistributedSampler[int]):
 
 
 def _plain_sampler(loader: object) -> Any:
-    """The sampler of a stock loader that makes its batches in the stock way."""
+    """The sampler of an unmodified `DataLoader` with the default `BatchSampler`, or else None."""
     batches = getattr(loader, "batch_sampler", None)
     return batches.sampler if loaders.is_seekable(loader) and type(batches) is data.BatchSampler else None
 
 
 def _samples_of(sampler: Any) -> Any:
-    """The indices that a sampler gives once each in an epoch, over all ranks, if that is what it does."""
+    """The dataset indices that a sampler yields once each per epoch over all ranks, or None if unknown."""
     kind = type(sampler)
     if kind is data.DistributedSampler:
         return range(len(sampler.dataset))
@@ -173,7 +173,7 @@ def shard(model: nn.Module, optimizer: Optimizer | None, ranks: DataParallelRank
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The members of the outermost lists and sequences."""
+    """The children of the outermost `ModuleList`s and `Sequential`s: the units that FSDP2 shards."""
     listing = isinstance(module, nn.ModuleList | nn.Sequential)
     for child in module.children():
         if listing and type(child).forward is not nn.Module.forward:

@@ -1,4 +1,4 @@
-"""Evaluation and prediction, over all ranks, leaving no trace on the training."""
+"""Evaluation and prediction across all ranks, without changing the training's modes or random state."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _CPU = torch.device("cpu")
 
 @contextlib.contextmanager
 def evaluating(model: nn.Module, loader: object = None) -> Iterator[None]:
-    """Put a model in evaluation mode. Afterwards its modes, and the generators, are as they were."""
+    """Run a block in evaluation mode without gradients, then restore the modules' modes and the RNG state."""
     own = generators.find(getattr(loader, "generator", None))
     modes, drawn = [(module, module.training) for module in model.modules()], generators.capture(own)
     try:
@@ -42,7 +42,7 @@ def evaluating(model: nn.Module, loader: object = None) -> Iterator[None]:
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluator:
-    """`forward` is the model as it is called: wrapped, and perhaps compiled."""
+    """Evaluates and predicts with one model. `forward` is that model after DDP wrapping and compilation."""
 
     model: nn.Module
     forward: Callable[..., Any]
@@ -52,7 +52,11 @@ class Evaluator:
     device: torch.device
 
     def evaluate(self, loader: Iterable[Any], run: RunContext, callbacks: Callbacks) -> None:
-        """Leave the results in `run`. If a fault interrupts, only the hooks of the steps come again."""
+        """Run one evaluation with its callbacks, and store the results in `run.eval_results`.
+
+        Every rank calls this. If a fault interrupts it, the batches and their step hooks run again, and the
+        begin hooks do not.
+        """
         mode, outputs, run.mode = run.mode, run.net_outputs, "eval"
         callbacks.fire("on_eval_begin")
         callbacks.fire("on_eval_epoch_begin")
@@ -107,11 +111,12 @@ class Evaluator:
 
 
 def samples_in(batch: Any) -> int:
+    """The batch size: the length of the first tensor that has a dimension, or else 1."""
     return next((len(tensor) for tensor in tensors_in(batch) if tensor.ndim), 1)
 
 
 def _joined(outputs: list[Any]) -> Any:
-    """One output like a batch's, for all of them. Tensors whose shapes differ stay a list, by batch."""
+    """Concatenate the batches' outputs, keeping their structure. Tensors of unequal shapes become a list."""
     if isinstance(outputs[0], list | tuple) and not all(torch.is_tensor(item) for item in outputs[0]):
         ragged = isinstance(outputs[0], list) or len({len(output) for output in outputs}) > 1
         if ragged:  # An item for each sample, as a detector gives.

@@ -1,4 +1,4 @@
-"""One call of `fit`: its epochs and steps, and what is due after each."""
+"""The loop behind `Trainer.fit`: epochs, steps, validation and saving, and the state that resumes them."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _COUNTERS = (
 
 @dataclass(frozen=True, kw_only=True)
 class FitSchedule:
-    """When things happen in a fit. `Trainer` and `Trainer.fit` say what each means."""
+    """How long a fit runs, and when it validates and saves. `Trainer` and `fit` explain each field."""
 
     epochs: int | None
     steps: int | None
@@ -71,11 +71,13 @@ class FitSchedule:
 
 
 class FitState:
-    """Where a fit stands, as a job protects it. A job that is kept for several fits keeps one of these.
+    """The counters and flags of the current fit, which the job protects under the name "trainer".
+
+    One object serves all fits of a job. `fit` numbers them, and a state saved by another fit is not loaded.
 
     Attributes:
         ends_epoch: The last step was its epoch's last, and the epoch's end is still to come.
-        trained: The state is from a checkpoint of version 1 that was taken in the work after a step.
+        trained: The state is from an old checkpoint, taken after a step but before its validation.
     """
 
     def __init__(self) -> None:
@@ -100,7 +102,10 @@ class FitState:
 
 
 class EvalState:
-    """The state that seldom changes, apart from `FitState` so that it is seldom packed."""
+    """The latest validation's results and the callbacks' states, protected under the name "callbacks".
+
+    They change seldom, so keeping them apart from `FitState` saves serializing them at every step.
+    """
 
     def __init__(self, fit_state: FitState) -> None:
         self._fit_state = fit_state
@@ -119,6 +124,8 @@ class EvalState:
 
 @dataclass(kw_only=True)
 class FitLoop:
+    """Runs one call of `Trainer.fit` as a job's epochs and steps, and fires the callbacks."""
+
     job: Job
     schedule: FitSchedule
     fit_state: FitState
@@ -145,6 +152,7 @@ class FitLoop:
         )
 
     def train(self, protect: Callable[[], None]) -> None:
+        """Train to the end. `protect` is called after `on_train_begin`, to register the state."""
         schedule = self.schedule
         source = BatchSource(
             self.loader,

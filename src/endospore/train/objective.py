@@ -1,4 +1,4 @@
-"""From a batch of any usual shape to the model's call, and from its output to loss, prediction and target."""
+"""Calling a model on a tuple or dict batch, and finding the loss, prediction and target in the result."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _CLEARLY = 100
 
 
 class BatchResult(NamedTuple):
-    """A model that returns its own loss may leave the other two unknown."""
+    """One batch's loss, prediction and target. The last two may be None if there is no `loss_fn`."""
 
     loss: torch.Tensor
     prediction: Any
@@ -51,7 +51,7 @@ class Objective:
         return self._run(model, batch)[0]
 
     def for_metrics(self, model: Callable[..., Any], batch: Any) -> BatchResult:
-        """As a call, but a next-token model's logits come with the labels that they predict."""
+        """Like a call, but a causal language model's logits and labels are shifted so that they line up."""
         outcome, output = self._run(model, batch)
         if self.loss_fn is None and isinstance(batch, Mapping) and batch.get("shift_labels") is not None:
             return outcome._replace(target=batch["shift_labels"])
@@ -63,7 +63,7 @@ class Objective:
         return BatchResult(outcome.loss, logits, labels)
 
     def _run(self, model: Callable[..., Any], batch: Any) -> tuple[BatchResult, Any]:
-        """The outcome, and the model's output if the loss is the model's own."""
+        """Run one batch. Also returns the model's raw output if there is no `loss_fn`, and otherwise None."""
         (inputs, target), output = self._split(batch), None
         if self.loss_fn is None:
             outcome = self._read(output := _call(model, batch), target)
@@ -114,10 +114,10 @@ class Objective:
 
 
 def _predicts_next(loss: torch.Tensor, logits: Any, labels: Any, *, presumed: bool) -> bool:
-    """Whether a loss compares each position's logits with the next position's label.
+    """Whether the model's loss compares each position's logits with the next position's label.
 
-    Models shift their labels out of sight, and some that are called causal do not. So the loss decides: it
-    is the cross entropy of one pairing or of the other. If it is neither, as with a penalty, `presumed` does.
+    Models shift their labels internally, so this computes the cross entropy both ways and sees which matches
+    `loss`. If neither clearly does, as with an added penalty, the answer is `presumed`.
     """
     if not (isinstance(logits, torch.Tensor) and isinstance(labels, torch.Tensor)):
         return False

@@ -34,7 +34,7 @@ class LossScaleManager(ABC):
 
     @abstractmethod
     def update_loss_scale(self, overflow: bool) -> None:
-        """Hear whether a step's gradients overflowed."""
+        """Adjust the scale after a backward pass, given whether its gradients overflowed."""
 
     def get_drop_overflow_update(self) -> bool:
         return True
@@ -44,7 +44,7 @@ class LossScaleManager(ABC):
         return loss.float() * self.get_loss_scale()
 
     def unscale(self, optimizer: Optimizer) -> bool:
-        """Give the gradients their true size, as clipping needs, and adapt the scale.
+        """Divide the gradients by the scale, as clipping needs, and then adjust the scale.
 
         Returns whether to update. With sharded gradients, every rank must call this.
         """
@@ -73,7 +73,7 @@ class LossScaleManager(ABC):
 
 
 class FixedLossScaleManager(LossScaleManager):
-    """One scale throughout. Without `drop_overflow_update`, an overflow is a bad step to a job."""
+    """A constant loss scale. With `drop_overflow_update=False`, a job treats an overflow as a bad step."""
 
     def __init__(self, loss_scale: float = 128.0, drop_overflow_update: bool = True) -> None:
         require_number("loss_scale", loss_scale, least=1)
@@ -90,7 +90,10 @@ class FixedLossScaleManager(LossScaleManager):
 
 
 class DynamicLossScaleManager(LossScaleManager):
-    """An overflow skips the update and divides the scale, down to 1. `scale_window` clean steps multiply it.
+    """A loss scale that adapts to overflows.
+
+    An overflow skips the update and divides the scale by `scale_factor`, down to 1. Each `scale_window` steps
+    without one multiply it.
 
     Raises:
         LossScaleError: After more than 1000 overflows in a row.

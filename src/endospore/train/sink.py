@@ -1,4 +1,4 @@
-"""The data sink: batches that wait on the device, and a function that takes several of them a call."""
+"""`DataSink`: prefetches batches to the device, and runs a function on several of them in each call."""
 
 from __future__ import annotations
 
@@ -70,11 +70,11 @@ class DataSink(Generic[T]):
 
     @property
     def epoch(self) -> int:
-        """That of the last batch, counted from 0."""
+        """The epoch of the batch that was handed out last, counted from 0."""
         return Cursor.decode(self._position).epoch
 
     def __call__(self) -> T:
-        """Returns the function's last result. An error of the loader is raised here."""
+        """Run the function on `sink_size` batches and return its last result. It raises loader errors."""
         for _ in range(self.sink_size):
             batch = next(self)
             if isinstance(batch, Mapping):

@@ -1,4 +1,4 @@
-"""`Trainer`: fit, evaluate and predict, as a caller of `Job`."""
+"""`Trainer`: fit, evaluate and predict, built on `Job`."""
 
 from __future__ import annotations
 
@@ -244,7 +244,11 @@ class Trainer:
 
     @contextlib.contextmanager
     def _job_for_fit(self, folder: str | None) -> Iterator[Job]:
-        """A lone process opens a job for each fit. Ranks keep theirs, which the model's wrapper needs."""
+        """Yield the job to fit in: the open one if it suits `folder`, or else a new one.
+
+        A single process closes its own job after each fit. With several ranks it stays open, since DDP and
+        FSDP use its process group.
+        """
         job = open_job()
         if (
             job

@@ -21,7 +21,7 @@ from endospore.train.scaling import DynamicLossScaleManager, LossScaleManager
 
 @dataclass(frozen=True)
 class Gradients:
-    """What a step's backward passes came to. `usable` is false after an overflow."""
+    """A step's mean loss, and its gradient norm if clipping is on. `usable` is false after an overflow."""
 
     loss: torch.Tensor
     norm: torch.Tensor | None = None
@@ -30,7 +30,7 @@ class Gradients:
 
 @dataclass(frozen=True, kw_only=True)
 class Update:
-    """Without an optimizer, the model's forward pass is trusted to update it."""
+    """Computes one step's gradients. With no optimizer, the model's `forward` must update the weights."""
 
     objective: Objective
     optimizer: Optimizer | None
@@ -74,7 +74,7 @@ class Update:
 
 
 def default_scaler(network: nn.Module, given: LossScaleManager | None) -> LossScaleManager | None:
-    """float16 needs loss scaling, and bfloat16 does not. Each network gets a manager of its own."""
+    """The given loss scale manager, or else a new dynamic one if the network computes in float16."""
     return given or (DynamicLossScaleManager() if low_precision_of(network) is torch.float16 else None)
 
 

@@ -1,4 +1,4 @@
-"""Sums with known answers.
+"""Testing a device's arithmetic on computations whose answers are known.
 
 The operands of the products are small whole numbers, so that every order of adding gives exactly the same,
 and the answers come from NumPy's integer arithmetic, which uses other circuits.
@@ -32,6 +32,7 @@ class _KnownAnswer(NamedTuple):
 
 
 def check_compute(device: torch.device, seconds: float) -> str:
+    """Repeat the computations for about `seconds`. Returns a summary, or raises `Faulty` if one is wrong."""
     sums, began, rounds = list(_sums(device)), time.monotonic(), 0
     while rounds < 2 or time.monotonic() - began < seconds:
         for index, one in enumerate(sums):

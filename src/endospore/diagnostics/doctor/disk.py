@@ -1,4 +1,4 @@
-"""Does a file system give back what it was given?"""
+"""Testing that a file system reads back what was written, and how fast."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _DAMAGE = (errno.EIO, errno.EBADMSG)
 
 
 def check_folder(folder: Path) -> str:
-    """The file has no name, so nothing is left behind whatever happens."""
+    """Write, sync and read back an unnamed temporary file. Returns the speeds, or raises `Faulty`."""
     free = shutil.disk_usage(folder).free
     data = np.random.default_rng(0).bytes(min(_MOST_BYTES, max(1 << 20, free // 4)))
     try:

@@ -36,7 +36,7 @@ class Health:
 
     @property
     def code(self) -> int:
-        """As MindSpore has it: 0 for healthy, 1 for could not run, 2 for faulty."""
+        """MindSpore's status code: 0 for healthy, 1 for could not run, 2 for faulty."""
         return _BY_SEVERITY.index(self.status)
 
     def __str__(self) -> str:
@@ -48,7 +48,7 @@ class Health:
 
 
 class Faulty(Exception):
-    """A test has the evidence."""
+    """Raised by a check that has found a hardware fault. The message is the evidence."""
 
 
 def run_check(name: str, target: str, test: Callable[[], str]) -> Check:

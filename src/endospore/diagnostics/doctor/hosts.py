@@ -1,4 +1,4 @@
-"""The doctor outside a training script, where it has to make its own process group."""
+"""Running the hardware checks from the command line, where there is no process group yet."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def examine_host(
 
 
 def examine_job(*checks: str, devices: Sequence[str] | None, timeout_s: float, **options: Any) -> Health:
-    """As one of the ranks that a launcher has started. A host's ranks divide its CPUs between them."""
+    """Run the checks as one rank of a launched job. The ranks of a host divide its CPUs between them."""
     local_rank, workers = int(os.environ.get("LOCAL_RANK", "0")), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     wanted = choose_checks(checks or CHECKS) | {"links"}
     with _group(local_rank, workers, timeout_s) as gpus:
@@ -46,7 +46,7 @@ def examine_job(*checks: str, devices: Sequence[str] | None, timeout_s: float, *
 
 
 def _cpus(local_rank: int, workers: int) -> Sequence[int]:
-    """Its share of the binding plan, and its turn of the CPUs that the plan leaves over."""
+    """The CPUs that a local rank tests: its share of the binding plan, and a part of those left unbound."""
     topology = read_topology()
     shares = [worker.cpus for worker in plan_binding(topology, workers).workers]
     return [*shares[local_rank], *sorted(set(topology.cpus).difference(*shares))[local_rank::workers]]
@@ -67,7 +67,10 @@ def _group(local_rank: int, workers: int, timeout_s: float, **rendezvous: Any) -
 
 @contextlib.contextmanager
 def _link_test(workers: int, timeout_s: float) -> Iterator[list[Check]]:
-    """Start the ranks, let them run when the block is over, and then fill the list."""
+    """Start `workers` processes, which load torch during the block and test their links after it.
+
+    The yielded list is filled with the results on exit.
+    """
     environment = {**os.environ, "OMP_NUM_THREADS": "1"}
     if sys.platform == "linux":
         environment |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}

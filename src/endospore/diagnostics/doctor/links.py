@@ -34,7 +34,7 @@ _MOST_RETESTS = 32
 
 
 class _LinkMeasurement(NamedTuple):
-    """One end's view of a pair. Only the lower rank has the time of a round trip."""
+    """What one rank of a pair measured. Only the lower rank reports a `rate`, in bytes a second."""
 
     pair: Pair
     rate: float = 0.0
@@ -43,7 +43,7 @@ class _LinkMeasurement(NamedTuple):
 
 
 def share(save_group: SaveGroup, mine: object, kind: Any, timeout_s: float) -> list[Any]:
-    """Every rank's value, on every rank."""
+    """All-gather a JSON value of type `kind` through the store, so that no link under test is used."""
     exchange = save_group.new_exchange("test the hardware", timeout_s=timeout_s)
     packed = exchange.round(lambda: msgspec.json.encode(mine), lambda all_: b"[" + b",".join(all_) + b"]")
     found: list[Any] = msgspec.json.decode(packed, type=list[kind])
@@ -51,7 +51,11 @@ def share(save_group: SaveGroup, mine: object, kind: Any, timeout_s: float) -> l
 
 
 def choose_pairs(hosts: Sequence[str]) -> list[Pair]:
-    """All pairs on a host, and each rank with its like on the next host, the second next, the fourth..."""
+    """The pairs of ranks to test, given each rank's host: all pairs, in a small job.
+
+    In a large one, all pairs within a host, and each rank with the same local rank 1, 2, 4... hosts further
+    on.
+    """
     if len(hosts) <= _ALL_PAIRS_UP_TO:
         return list(itertools.combinations(range(len(hosts)), 2))
     by_host = defaultdict(list)
@@ -142,7 +146,7 @@ def _rates(trials: Sequence[_LinkMeasurement], hosts: Sequence[str]) -> dict[boo
 
 
 def _usual(rates: dict[Pair, float]) -> float:
-    """The upper quartile, as one slow rank of three or four has half of the links or more."""
+    """The typical rate: the upper quartile, since one slow rank in a small job slows half of the links."""
     return sorted(rates.values())[len(rates) * 3 // 4]
 
 

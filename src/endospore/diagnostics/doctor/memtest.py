@@ -1,4 +1,4 @@
-"""Writing patterns over all of a buffer, and only then reading them back."""
+"""Testing memory: each pattern is written over the whole buffer before any of it is read back."""
 
 from __future__ import annotations
 

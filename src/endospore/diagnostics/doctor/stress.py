@@ -82,7 +82,7 @@ def choose_checks(names: Sequence[str]) -> set[str]:
 
 
 def _units(devices: Sequence[str | torch.device] | None) -> list[tuple[str, int]]:
-    """Each unit's kind and number. A `torch.device` could not hold the number of every CPU."""
+    """Expand `devices` to pairs such as ("cpu", 3). A `torch.device` cannot hold every CPU's number."""
     cpus = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     present = {"cpu": cpus, "cuda": range(torch.cuda.device_count())}
     if devices is None:  # Touching another rank's GPU would leave a context in its memory.

@@ -1,1 +1,1 @@
-"""Playing one rank of a script on tensors that have no data."""
+"""Dry runs: running one rank of a script on tensors without data, to estimate what it needs."""

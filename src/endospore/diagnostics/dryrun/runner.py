@@ -1,4 +1,4 @@
-"""Running a script dry."""
+"""`dry_run`: running a script with fake tensors, fake peers and no checkpoint I/O."""
 
 from __future__ import annotations
 
@@ -85,7 +85,7 @@ def _run_script(path: Path, arguments: Sequence[str]) -> None:
 
 @contextlib.contextmanager
 def _without_checkpoints() -> Iterator[None]:
-    """A save would put nonsense in the place of real work, and a load would fill the memory."""
+    """Make saves and loads do nothing: a save would overwrite real checkpoints, and a load fill memory."""
     saved = SimpleNamespace(wait_staged=answer(None), result=answer(None), done=answer(True))
     skipped: dict[object, dict[str, Any]] = {
         saving.PreparedSave: {"__init__": None, "run": None, "start": saved},

@@ -11,7 +11,7 @@ from endospore.errors import UsageError
 
 
 class DryRunContext(NamedTuple):
-    """What a dry run offers a job: a folder that is thrown away, and to be closed at the end."""
+    """The active dry run: a temporary `folder` for a job to use, and a stack that is closed at the end."""
 
     folder: str
     cleanup: contextlib.ExitStack

@@ -1,4 +1,4 @@
-"""Counting memory, FLOPs and traffic while a script plays, and stopping it when that is done."""
+"""Counting memory, FLOPs and communication during a dry run, and ending it after enough steps."""
 
 from __future__ import annotations
 
@@ -15,8 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from endospore.diagnostics.dryrun.dryrun_report import DryRunReport, Traffic
-from endospore.diagnostics.dryrun.memory_tracker import MemoryTracker
+from endospore.diagnostics.dryrun.dryrun_report import MEMORY_KINDS, DryRunReport, Traffic
 from endospore.diagnostics.order.recorder import describe
 from endospore.diagnostics.order.trace import Operation
 from endospore.diagnostics.sources import library_calls
@@ -30,7 +29,7 @@ _UNCONCERNED = re.compile(r"endospore/(recovery|train)/|torch/nn/parallel/distri
 
 
 class DryRunFinished(BaseException):
-    """Ends the script. It is no `Exception`, so the script's handlers let it by."""
+    """Ends the script after enough steps. It is no `Exception`, so the script will not catch it."""
 
 
 @dataclass
@@ -41,7 +40,7 @@ class _StepUsage:
 
 
 class UsageTracker:
-    """A step lasts from one update by the first optimizer to its next.
+    """Collects a dry run's figures. A step ends with each update by the first optimizer that stepped.
 
     Attributes:
         operations: Every collective, as a record has it.
@@ -151,3 +150,45 @@ class UsageTracker:
 
 def _is_dense(value: Any) -> bool:
     return isinstance(value, Tensor) and value.layout is torch.strided
+
+
+@dataclass(slots=True)
+class _Allocation:
+    kind: str
+    nbytes: int = 0
+
+
+class MemoryTracker:
+    """Tracks the peak of tensor memory. A storage's use often shows only later, so labels apply backwards."""
+
+    def __init__(self) -> None:
+        self.peak = self._held = self._entries_at_peak = 0
+        self._blocks: dict[int, _Allocation] = {}
+        self._entries: list[tuple[_Allocation, int]] = []
+
+    def resize(self, storage: int, nbytes: int, kind: str) -> None:
+        """Record a storage's new size, or with -1 that it was freed. `kind` labels it if it is new."""
+        block = (
+            self._blocks.pop(storage) if nbytes < 0 else self._blocks.setdefault(storage, _Allocation(kind))
+        )
+        change, block.nbytes = max(0, nbytes) - block.nbytes, nbytes
+        self._entries.append((block, change))
+        self._held += change
+        if self._held >= self.peak:
+            self.peak, self._entries_at_peak = self._held, len(self._entries)
+
+    def label(self, storage: int, kind: str, *, unless: str = "") -> None:
+        """Relabel a storage, unless it is of kind `unless`, or of one that is earlier in `MEMORY_KINDS`."""
+        if (block := self._blocks.get(storage)) and block.kind != unless:
+            block.kind = min(block.kind, kind, key=MEMORY_KINDS.index)
+
+    def restart_peak(self) -> int:
+        """Return the peak so far, and measure a new one from here."""
+        peak, self.peak, self._entries_at_peak = self.peak, self._held, len(self._entries)
+        return peak
+
+    def at_peak(self) -> dict[str, int]:
+        held = dict.fromkeys(MEMORY_KINDS, 0)
+        for block, change in self._entries[: self._entries_at_peak]:
+            held[block.kind] += change
+        return held

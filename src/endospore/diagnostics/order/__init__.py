@@ -1,1 +1,1 @@
-"""Do all ranks issue the same collectives, in an order that cannot deadlock?"""
+"""Checking that all ranks issue the same collectives, in an order that cannot deadlock."""

@@ -1,7 +1,7 @@
-"""Comparing the ranks' traces, in time linear in their length.
+"""Comparing the ranks' traces of collectives, in time linear in their length.
 
-First each channel is compared across its ranks. Then the job is played through: a rank goes on when its
-peers have reached the same operation, and those left waiting for each other are a deadlock.
+First the operations of each group, or pair of ranks, are compared. Then the job is simulated: a rank goes on
+when its peers have reached the same operation, and ranks left waiting for each other are a deadlock.
 """
 
 from __future__ import annotations
@@ -9,16 +9,21 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
+import msgspec
+
 from endospore.diagnostics.order import order_report
 from endospore.diagnostics.order.order_report import Call, OrderFinding, OrderReport
 from endospore.diagnostics.order.trace import Operation, Pairing, Trace
 from endospore.host.cpulists import parse_cpus
 
+_Packed = tuple[list[Operation], list[tuple[Pairing, int]]]
+_MOST_FINDINGS = 3
+
 _LOOKAHEAD = 8  # How many operations must line up again before a gap counts as one that was left out.
 
 
 def check_traces(traces: Mapping[int, Trace], *, all_ranks: bool = True) -> OrderReport:
-    """Without `all_ranks`, a rank that has no trace is taken to do its part."""
+    """Find missing operations, mismatches and deadlocks. With `all_ranks`, an absent trace counts too."""
     queues, routes = _sort_into_queues(traces)
     for queue in queues:
         queue.settle()
@@ -38,7 +43,7 @@ def check_traces(traces: Mapping[int, Trace], *, all_ranks: bool = True) -> Orde
 
 
 class _Queue:
-    """One channel's operations on each of its ranks. A place `at` counts from the channel's very first.
+    """The operations of one `Pairing` on each of its ranks. A position `at` counts from the job's start.
 
     Attributes:
         first: The earliest place that every rank remembers.
@@ -57,7 +62,7 @@ class _Queue:
         self.waiters: dict[int, list[int]] = defaultdict(list)
 
     def settle(self) -> None:
-        """Call once `indices` is complete."""
+        """Work out each rank's first and last position. Call it once `indices` is complete."""
         known = [rank for rank in dict.fromkeys((*self.ranks, *self.indices)) if rank in self.traces]
         self.before = {
             rank: self.traces[rank].before.get(self.channel, 0)
@@ -120,7 +125,7 @@ class _Queue:
         return None
 
     def _skips(self, rank: int, longest: int, at: int) -> bool:
-        """Does this rank go on from `at` as the one with the most operations does a little later?"""
+        """Whether `rank` left out operations at `at`: its next ones match later ones of `longest`."""
         if not at < self.ends[rank] < self.ends[longest]:
             return False
         mine = self.operations(rank, at, at + _LOOKAHEAD)
@@ -137,6 +142,7 @@ class _Queue:
         )
 
     def shortfall(self, excused: set[int]) -> OrderFinding | None:
+        """Report the ranks, other than `excused`, that issued fewer operations than their peers."""
         if not self.paired or self.broken is not None:
             return None
         most = max(self.ends.values())
@@ -174,7 +180,7 @@ def _sort_into_queues(traces: Mapping[int, Trace]) -> tuple[list[_Queue], dict[i
 
 
 def _play(routes: Mapping[int, Route]) -> dict[int, tuple[_Queue, int]]:
-    """Run every rank as far as it gets. Returns where those are waiting that did not finish."""
+    """Simulate the ranks until none can go on. Returns the queue and position of each blocked rank."""
     ahead = {rank: iter(route) for rank, route in routes.items()}
     ready = list(routes)
     waits: dict[int, tuple[_Queue, int]] = {}
@@ -198,7 +204,7 @@ def _play(routes: Mapping[int, Route]) -> dict[int, tuple[_Queue, int]]:
 
 
 def _cycles(waits: Mapping[int, tuple[_Queue, int]]) -> Iterator[OrderFinding]:
-    """Follow each waiting rank to a peer that has not come and is itself waiting."""
+    """Find the deadlocks: cycles of blocked ranks in which each waits for the next."""
     latecomers: dict[tuple[_Queue, int], int | None] = {}
     for queue, at in set(waits.values()):
         late = (rank for rank in sorted(queue.ends) if queue.reached[rank] <= at and rank in waits)
@@ -212,3 +218,24 @@ def _cycles(waits: Mapping[int, tuple[_Queue, int]]) -> Iterator[OrderFinding]:
             rank = latecomers[waits[rank]]
         if rank is not None and rank in path:
             yield order_report.cycle([waits[r][0].call([r], waits[r][1]) for r in path[path.index(rank) :]])
+
+
+def pack(trace: Trace) -> bytes:
+    return msgspec.msgpack.encode((trace.operations, list(trace.before.items())))
+
+
+def unpack(data: bytes) -> Trace:
+    operations, before = msgspec.msgpack.decode(data, type=_Packed)
+    return Trace(operations=operations, before=dict(before))
+
+
+def explain_hang(tails: Mapping[int, bytes]) -> str:
+    """One line on what the ranks' packed traces disagree about, or nothing if they do not."""
+    try:
+        findings = check_traces(
+            {rank: unpack(tail) for rank, tail in tails.items()}, all_ranks=False
+        ).findings
+    except ValueError:
+        return ""
+    lines = (finding.message.replace(":\n  ", ": ").replace("\n  ", "; ") for finding in findings)
+    return "; ".join(list(lines)[:_MOST_FINDINGS])

@@ -1,4 +1,4 @@
-"""Our own records: `rank-N.collectives.jsonl`, a header and then one operation a line."""
+"""The log of a rank's collectives, `rank-N.collectives.jsonl`: a header, then one operation a line."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ FORMAT_VERSION = 1
 
 
 class LogHeader(msgspec.Struct):
-    """`generation` is the job's, which starts its count of operations anew after each fault."""
+    """A log's first line. `generation` is the job's; a new log is begun after each fault."""
 
     format: int
     generation: Annotated[int, msgspec.Meta(ge=0)] = 0
 
 
 class CollectiveLogWriter:
-    """A line reaches the operating system before its operation starts, so it outlives a kill."""
+    """Writes one rank's log without buffering, so that every line survives a kill of the process."""
 
     def __init__(self, folder: Path, rank: int, generation: int) -> None:
         try:
@@ -41,7 +41,7 @@ class CollectiveLogWriter:
 
 
 def read_record(path: Path) -> tuple[Trace, int]:
-    """A record and its generation. Raises `ValueError`."""
+    """Read a log, and return its trace and its generation. Raises `ValueError` if it is malformed."""
     known: dict[bytes, Operation] = {}
     operations = []
     with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""Finding each rank's record in some folders, whichever of the three kinds it is."""
+"""`check_order`: finding and reading each rank's log, MindSpore CSV file or flight-recorder dump."""
 
 from __future__ import annotations
 

@@ -64,7 +64,7 @@ def looks_like_dump(path: Path) -> bool:
 
 
 def read_dump(path: Path) -> FlightDump:
-    """Raises `ValueError`."""
+    """Read one rank's dump. Raises `ValueError` if it is malformed or too large."""
     data = path.read_bytes()
     tree = (
         json.loads(data) if data.startswith(b"{") else _plain(read_pickle(io.BytesIO(data)), [_MOST_VALUES])
@@ -82,7 +82,7 @@ def _plain(value: Any, budget: list[int]) -> Any:
 
 
 def traces_of(dumps: Mapping[int, FlightDump]) -> dict[int, Trace]:
-    """gloo does not list a group's members, so they are taken to be the ranks that used it."""
+    """Convert the dumps to traces. gloo lists no group members, so they are the ranks that used the group."""
     groups: dict[str, list[int]] = {}
     for rank in sorted(dumps):
         for name, description in dict.fromkeys(entry.process_group for entry in dumps[rank].entries):
@@ -98,7 +98,7 @@ def traces_of(dumps: Mapping[int, FlightDump]) -> dict[int, Trace]:
 
 
 def _trace(rank: int, entries: list[_FlightEntry], groups: Mapping[str, list[int]]) -> Trace:
-    """The recorder keeps only its latest entries, and numbers the collectives but not the sends to a peer."""
+    """One rank's trace. If older entries were dropped, sequence numbers tell how many."""
     entries = sorted(entries, key=lambda entry: entry.record_id)
     operations: list[Operation] = []
     trace = Trace(operations=operations, forgetful=bool(entries and entries[0].record_id))
@@ -136,7 +136,7 @@ def _trace(rank: int, entries: list[_FlightEntry], groups: Mapping[str, list[int
 
 
 def _blocks(entry: _FlightEntry, kind: str, batches: Counter[Any]) -> bool:
-    """NCCL runs a lone `isend` in its turn on the stream. Under gloo, only the stack tells it from `send`."""
+    """Whether a send or receive blocks: under NCCL unless batched, under gloo unless `isend` or `irecv`."""
     if entry.profiling_name.startswith("gloo:"):
         return any(frame.name == kind and is_library(frame.filename) for frame in entry.frames)
     return batches[entry.process_group, entry.p2p_seq_id] == 1

@@ -23,7 +23,7 @@ _CELL_LIMIT = 1 << 24  # The members of a large group are longer than the csv mo
 
 
 def read_csv(path: Path) -> Trace:
-    """Raises `ValueError`."""
+    """Read one rank's file. Raises `ValueError`, naming the line, if it is malformed."""
     data = path.read_bytes()
     text = io.StringIO(data.decode(json.detect_encoding(data), errors="replace"), newline=None)
     earlier_limit = csv.field_size_limit(_CELL_LIMIT)

@@ -15,8 +15,7 @@ import msgspec
 import torch.distributed as dist
 
 from endospore.api.live import current_save_group
-from endospore.diagnostics.order import hangs
-from endospore.diagnostics.order.check import check_traces
+from endospore.diagnostics.order.check import check_traces, pack, unpack
 from endospore.diagnostics.order.collective_log import CollectiveLogWriter
 from endospore.diagnostics.order.order_report import OrderReport
 from endospore.diagnostics.order.trace import (
@@ -71,7 +70,7 @@ class Recording:
         save_group = current_save_group()
 
         def decide(packed: list[bytes]) -> bytes:
-            traces = dict(zip(save_group.ranks, map(hangs.unpack, packed), strict=True))
+            traces = dict(zip(save_group.ranks, map(unpack, packed), strict=True))
             return msgspec.json.encode(check_traces(traces))
 
         answer = save_group.new_exchange("check the order of collectives", timeout_s=timeout_s).round(
@@ -93,8 +92,8 @@ class Recording:
     def _packed(self) -> bytes:
         with self._lock:
             if self._is_stale:
-                return hangs.pack(Trace(operations=()))
-            return hangs.pack(Trace(operations=list(self._operations), before=dict(self._before)))
+                return pack(Trace(operations=()))
+            return pack(Trace(operations=list(self._operations), before=dict(self._before)))
 
     @property
     def _is_stale(self) -> bool:
@@ -122,7 +121,7 @@ class Recording:
 
 
 class Tail(Recording):
-    """What a job always records, to explain a hang with."""
+    """The last few collectives of a rank, which a job always records so that it can explain a hang."""
 
     def __init__(self, manager: CommManager) -> None:
         super().__init__(manager.world.rank, manager, None, _KEPT_FOR_HANGS)
@@ -130,7 +129,7 @@ class Tail(Recording):
         self._quiet_beats = 0
 
     def at_beat(self, progress: object) -> bytes:
-        """The packed trace, once in each stall: at the first heartbeat that finds `progress` unchanged."""
+        """Call at each heartbeat. Returns the packed trace when `progress` first stalls, or else b""."""
         self._quiet_beats = self._quiet_beats + 1 if progress == self._progress else 0
         self._progress = progress
         return self._packed() if self._quiet_beats == 1 else b""

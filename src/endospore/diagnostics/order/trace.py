@@ -1,4 +1,4 @@
-"""What one rank issued, whoever recorded it."""
+"""`Trace`: one rank's collectives, in a form common to our logs, MindSpore's and the flight recorder's."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ class Operation(Struct, frozen=True, omit_defaults=True, cache_hash=True):
 
 
 class Pairing(NamedTuple):
-    """Operations pair up in the order of issue within a channel: a group, or one way between two ranks."""
+    """Where operations are matched by their order: a group, or one direction between two ranks."""
 
     group: str
     members: str

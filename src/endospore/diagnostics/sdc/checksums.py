@@ -1,4 +1,4 @@
-"""Does a matrix product follow from its operands?
+"""Verifying a matrix product against its operands with a checksum.
 
 For a vector r of random signs, (A B) r must equal A (B r). That costs three passes over memory and no
 product, and a wrong element shifts its row's sum by its whole error. The screen is tight, since a row that
@@ -36,6 +36,7 @@ class _Precision(NamedTuple):
 
 
 def verify(product: Product) -> WrongElement | None:
+    """Return the first element of a product that rounding cannot explain, or None if there is none."""
     wrong = _find_wrong(product)
     return wrong and wrong._replace(repeats=_find_wrong(product._replace(result=product.again())) is not None)
 

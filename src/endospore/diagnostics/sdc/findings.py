@@ -52,7 +52,7 @@ class Corruption:
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
-    """What is to blame for a suspect step: the "device", on this evidence, or with none, the "data"."""
+    """The result of `replay`: the "device" is at fault, with `evidence`, or else the "data" is."""
 
     cause: Literal["device", "data"]
     evidence: tuple[Corruption, ...] = ()

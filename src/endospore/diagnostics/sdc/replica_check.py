@@ -1,4 +1,4 @@
-"""Do replicas still hold the same bits?"""
+"""Comparing tensors that should be bitwise equal across ranks, by their fingerprints."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _Prints = list[tuple[tuple[int, ...], list[tuple[str, int]]]]
 
 
 def fingerprint(tensor: torch.Tensor) -> int:
-    """A number that any one changed element changes."""
+    """A checksum of a tensor's bits, which changes whenever any single element does."""
     flat = tensor.detach().contiguous().view(-1)
     if not flat.numel():
         return 0
@@ -55,7 +55,7 @@ def compare_replicas(tensors: Iterable[tuple[str, torch.Tensor, tuple[int, ...]]
 
 
 def _outvote(everyone: list[_Prints]) -> list[Corruption]:
-    """One finding for each set of dissenters, which names the first of their tensors."""
+    """One finding for each set of ranks that differs from the majority, naming the first such tensor."""
     camps: dict[object, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     names = {}
     for rank, sets in enumerate(everyone):

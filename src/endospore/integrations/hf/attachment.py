@@ -1,4 +1,4 @@
-"""Hugging Face's `Trainer.train` under a job: whether it can be, and which checkpoint it resumes."""
+"""Patching Hugging Face's `Trainer.train` to run under a job, and choosing the checkpoint that it resumes."""
 
 from __future__ import annotations
 
@@ -94,7 +94,7 @@ def run_of(trainer: Trainer) -> AttachedTrain | None:
 
 
 def checkpoints(home: Path) -> list[Path]:
-    """Newest first."""
+    """The `checkpoint-N` folders in an output folder, newest first."""
     found = (path for path in home.glob("checkpoint-*") if re.fullmatch(r"checkpoint-[0-9]+", path.name))
     return sorted(filter(Path.is_dir, found), key=lambda path: -int(path.name.partition("-")[2]))
 
@@ -114,7 +114,7 @@ def _why_unsupported(trainer: Trainer) -> str | None:
 
 
 def _unless_unfinished(wanted: Any, home: Path) -> str | None:
-    """The checkpoint that the script asks for, or an older one if that is the newest and is not whole."""
+    """The checkpoint that the script asks for. If that is the newest and is incomplete, the one before it."""
     found = checkpoints(home if wanted is True else Path(wanted).parent)
     if wanted is not True and found[:1] != [Path(wanted)]:
         return str(wanted)

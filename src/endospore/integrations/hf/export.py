@@ -20,7 +20,7 @@ from endospore.formats.huggingface.hf_writer import write_huggingface
 from endospore.formats.options import Options
 from endospore.integrations.hf.progress import POSITION_FILE, VERSION, EpochProgress, ResumePosition
 from endospore.integrations.hf.recipe import HfRecipe
-from endospore.integrations.trainer_export import JobCheckpoint, sync, sync_tree
+from endospore.integrations.trainer_export import JobCheckpoint, sync, sync_tree, with_numbered_params
 from endospore.pytorch.state import generators
 from endospore.recovery.state.registry import GENERATORS
 from endospore.storage.locate import locate
@@ -54,12 +54,12 @@ def export(saved: JobCheckpoint) -> Path:
 
 
 def hidden(folder: Path) -> Path:
-    """Where a checkpoint is made."""
+    """The temporary name under which a checkpoint folder is written, until `publish`."""
     return folder.with_name(f".{folder.name}.partial")
 
 
 def publish(folder: Path) -> None:
-    """Give the hidden folder its name, once all of it is durable."""
+    """Sync the folder written at `hidden(folder)` and rename it to `folder`, replacing any older one."""
     replaced = hidden(folder.with_name(f"{folder.name}-old"))
     sync_tree(hidden(folder))
     if folder.exists():
@@ -79,19 +79,15 @@ def _write_whole(saved: JobCheckpoint, recipe: HfRecipe, folder: Path) -> None:
     if recipe.adapter:
         options = replace(options, weights_names={"": WeightsName("adapter_model")})
     write_huggingface(saved.part(_weights(tree["model"], recipe)), locate(folder), options)
-    optimizer = tree["optimizer"]
-    number = {key: at for at, key in enumerate(k for g in optimizer["param_groups"] for k in g["params"])}
-    numbered = {
-        "state": {number.get(key, key): value for key, value in optimizer["state"].items()},
-        "param_groups": [
-            g | {"params": [number[key] for key in g["params"]]} for g in optimizer["param_groups"]
-        ],
-    }
-    write_contents(saved.part(optimizer | numbered), locate(folder / "optimizer.pt"), Options(format="torch"))
+    write_contents(
+        saved.part(with_numbered_params(tree["optimizer"])),
+        locate(folder / "optimizer.pt"),
+        Options(format="torch"),
+    )
 
 
 def _write_sharded(saved: JobCheckpoint, recipe: HfRecipe, folder: Path) -> None:
-    """As Accelerate saves a model that it has sharded."""
+    """Write the model and the optimizer in the files that Accelerate uses for FSDP."""
     import torch.distributed.checkpoint as dcp
 
     for name, stem in (("model", "pytorch_model_fsdp"), ("optimizer", "optimizer")):

@@ -48,7 +48,7 @@ def unwrapped_optimizer(trainer: Trainer) -> Any:
 
 
 class AttachedTrain:
-    """One call of `train`. It stands in for a few of the trainer's methods, on that object alone.
+    """Runs one call of `Trainer.train` under a job, by replacing some methods on that trainer object.
 
     The library's loop over epochs calls `_run_epoch` once, and all epochs run within that call. Each is the
     library's own `_run_epoch`, entered at the right batch in the way that its resume enters it.
@@ -93,7 +93,7 @@ class AttachedTrain:
             yield self
 
     def position_now(self) -> ResumePosition:
-        """This rank's, for a checkpoint that the trainer is writing."""
+        """This rank's current position, to store in a checkpoint that the trainer is writing."""
         drawn = msgspec.msgpack.encode(generators.capture())
         return ResumePosition(
             self._layout, self._progress, self._job.cursor if self._progress.done else b"", drawn
@@ -127,7 +127,11 @@ class AttachedTrain:
             load(checkpoint, *args)
 
     def _init_state(self, *args: Any) -> tuple[int, int]:
-        """The library's loop must come to us even after the last step, if that epoch's end is still due."""
+        """Return the epoch and batch to resume at, as the library's method does.
+
+        If the checkpoint is from the last step and that epoch's end has not run, the last epoch is named, so
+        that the library still calls `_run_epoch`.
+        """
         epoch, done = self._resumes_at = self._stock["_init_training_state"](*args)
         *_, epochs, checkpoint, _ = args
         position = checkpoint and read_position(Path(checkpoint), self._job.rank)
@@ -295,7 +299,7 @@ class AttachedTrain:
         self._stock["_maybe_log_save_evaluate"](loss, norm, *args, learning_rate=learning_rate)
 
     def _save(self, model: Any, trial: Any) -> None:
-        """The state's file is written last, so a folder without one is known not to be whole."""
+        """Remove any old `trainer_state.json`, which marks a folder complete, and then save."""
         trainer = self.trainer
         folder = Path(trainer.args.output_dir) / f"checkpoint-{trainer.state.global_step}"
         if trainer.args.should_save and not (folder / TRAINING_FILE).exists():  # Ours are replaced at once.

@@ -1,4 +1,4 @@
-"""Deciding whether a process group is made for a Hugging Face trainer that a job can serve."""
+"""Deciding whether an `init_process_group` call is for a supported Hugging Face trainer."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ _being_set_up: list[TrainingArguments] = []
 
 @functools.cache
 def attach() -> None:
-    """Open a job where `TrainingArguments` would make a group, or a script that has a trainer in reach."""
+    """Make `init_process_group` open a job when it is called for a `Trainer`.
+
+    That is when `TrainingArguments` calls it, or a script that has a `Trainer` class among its variables.
+    """
     devices: Any = vars(TrainingArguments).get("_setup_devices")
     if not isinstance(devices, functools.cached_property):
         return  # Of a version that `why_unsupported` refuses.
@@ -39,7 +42,7 @@ def attach() -> None:
 
 
 def why_unsupported(arguments: TrainingArguments | None) -> str | None:
-    """Why a trainer with these arguments has to run as it is."""
+    """Why a trainer with these arguments cannot run under a job, or None if it can."""
     if not transformers.__version__.startswith(tuple(f"{version}." for version in TESTED)):
         return f"transformers {transformers.__version__} is untested (tested: {', '.join(TESTED)})"
     for name, words in (("DEEPSPEED", "DeepSpeed"), ("MEGATRON_LM", "Megatron")):

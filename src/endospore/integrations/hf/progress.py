@@ -1,4 +1,4 @@
-"""Where a Hugging Face trainer is, beyond what its `TrainerState` says."""
+"""A Hugging Face trainer's position in its epoch and its data, which `TrainerState` does not record."""
 
 from __future__ import annotations
 
@@ -55,14 +55,14 @@ class ResumePosition(msgspec.Struct):
     generators: bytes
 
     def at(self, epoch: int, done: int) -> ResumePosition:
-        """Complete one of version 1 with the place that the library reckons from the step."""
+        """Upgrade a version 1 position, given the epoch and batch that the library computes from the step."""
         now, before = map(msgspec.msgpack.decode, (self.generators, self.cursor))
         cursor = Cursor(epoch, epoch, done, start=now, recent=[(done - 1, before)]).encode() if done else b""
         return ResumePosition([], EpochProgress(epoch, done), cursor, self.generators)
 
 
 def read_position(checkpoint: Path, rank: int) -> ResumePosition | None:
-    """None for a checkpoint that the stock trainer wrote."""
+    """A rank's position in a checkpoint, or None if it has none, as when the stock trainer wrote it."""
     file = next(filter(Path.exists, (checkpoint / POSITION_FILE, checkpoint / TRAINING_FILE)), None)
     if file is None:
         return None
@@ -77,7 +77,7 @@ def read_position(checkpoint: Path, rank: int) -> ResumePosition | None:
 
 
 def require_known(file: Path) -> int:
-    """Return the version of either file."""
+    """Return the format version of a training or position file. Raises if it is newer than this release."""
     version: int = load(file, select="version")["version"]
     if version > VERSION:
         raise UnknownFormatError(f"a newer release saved this trainer (version {version}).", path=file)

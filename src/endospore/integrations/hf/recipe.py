@@ -32,6 +32,7 @@ class HfRecipe(msgspec.Struct):
 
 
 def write(trainer: Any, training: TrainerSession, layout: list[int]) -> None:
+    """Save the recipe, with the config and tokenizer files that an exported checkpoint will need."""
     model: Any = unwrapped(trainer.model)
     plugin = trainer.accelerator.state.fsdp_plugin if trainer.is_fsdp_enabled else None
     recipe = HfRecipe(
@@ -51,7 +52,10 @@ def write(trainer: Any, training: TrainerSession, layout: list[int]) -> None:
 
 
 def _adapter_names(model: Any) -> dict[str, str] | None:
-    """None unless there is one adapter, whose file holds the model's tensors as they are."""
+    """Map each key of a PEFT adapter's file to the model's name for that tensor.
+
+    Returns None unless the model has just the default adapter, saved without changes to its tensors.
+    """
     if list(getattr(model, "peft_config", ())) != ["default"]:
         return None
     import peft

@@ -1,9 +1,13 @@
-"""Lightning: a `Trainer` that survives faults, and checkpoint I/O for any trainer and for Fabric."""
+"""Lightning: a `Trainer` that survives faults, and checkpoint I/O for any trainer and for Fabric.
+
+Each name is imported when it is first used, since the launcher needs `export` without Lightning.
+"""
 
 from __future__ import annotations
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from endospore.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from endospore.integrations.lightning.attached_trainer import Trainer
@@ -11,15 +15,6 @@ if TYPE_CHECKING:
 
 __all__ = ["CheckpointIO", "Trainer", "load_from_checkpoint"]
 
-_HOMES = {"CheckpointIO": "plugin", "Trainer": "attached_trainer", "load_from_checkpoint": "plugin"}
-
-
-def __getattr__(name: str) -> Any:
-    """Importing Lightning takes seconds, and the launcher needs a module of this package without it."""
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return list(__all__)
+__getattr__, __dir__ = lazy_exports(
+    __name__, {"attached_trainer": ["Trainer"], "plugin": ["CheckpointIO", "load_from_checkpoint"]}
+)

@@ -1,9 +1,9 @@
-"""Lightning's `Trainer`, attached without the launcher's help."""
+"""A subclass of Lightning's `Trainer` that runs under a job with any launcher."""
 
 from __future__ import annotations
 
 from endospore.integrations.lightning import attachment
-from endospore.train.extras import needs
+from endospore.train.checks import needs
 
 with needs("lightning", "the Lightning trainer"):
     import lightning.pytorch

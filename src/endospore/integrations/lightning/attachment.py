@@ -1,4 +1,4 @@
-"""Deciding whether a Lightning trainer's fit runs under a job, and having it do so."""
+"""Patching Lightning's `Trainer.fit` to run under a job, where its configuration is supported."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def _attach(package: str) -> None:
 
 
 def around(stock: Callable[..., Any], wrapper: Callable[..., Any]) -> Any:
-    """A method with the signature of `stock`, which `LightningCLI` reads."""
+    """A method that calls `wrapper(stock, ...)`. It keeps the signature, which `LightningCLI` reads."""
 
     @functools.wraps(stock)
     def method(trainer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -72,7 +72,7 @@ def fit(stock: Callable[..., None], trainer: Any, model: Any, *args: Any, **kwar
 
 
 def run(stock: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    """The stock `_run`. A `validate` before the fit makes the process group that the fit will use."""
+    """Call the stock `_run`, so that any process group it makes, as in an early `validate`, is a job's."""
     trainer_job.claim_group(_is_for_trainer)
     _running.append(trainer)
     try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import shutil
 from collections import OrderedDict
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import msgspec
 
 from endospore.api.loading import load
 from endospore.api.saving import save
-from endospore.integrations.trainer_export import JobCheckpoint
+from endospore.integrations.trainer_export import JobCheckpoint, sync_tree, with_numbered_params
 from endospore.pytorch.state.serialization import unpack
 from endospore.recovery.runtime.cursor import Cursor
 
@@ -20,18 +21,22 @@ CONSTANT_FILE = "constant.safetensors"
 """In the template: the parts of a checkpoint that training does not change."""
 WRITTEN_FILE = "written"
 """In the template: the path of a checkpoint that the workers wrote themselves as they stopped."""
+RESCUED = "rescued-step="
+"""Begins the name of a checkpoint that lacks what the script's `on_save_checkpoint` would have added."""
 MODEL, LOOPS, SCALER = "model", "lightning_loops", "scaler"
 
 _log = logging.getLogger("endospore")
 
 
 class LightningRecipe(msgspec.Struct):
-    """Attributes:
-    folder, last, extension: Where the trainer's last checkpoint belongs.
-    keeper: The state key of the `ModelCheckpoint` that looks there.
-    weights: The keys of the module's `state_dict`.
-    callbacks, others: For each state key of a callback, or key of the checkpoint, the object that has it.
-    hooks: Code of the script that takes part in both saving and loading.
+    """What the exporter must know of a fit to write its checkpoint.
+
+    Attributes:
+        folder, last, extension: Where the trainer's last checkpoint belongs.
+        keeper: The state key of the `ModelCheckpoint` that looks there.
+        weights: The keys of the module's `state_dict`.
+        callbacks, others: For each state key of a callback, or key of the checkpoint, the object that has it.
+        hooks: Code of the script that takes part in both saving and loading.
     """
 
     folder: str
@@ -77,15 +82,19 @@ def export(saved: JobCheckpoint) -> Path:
         "global_step": automatic["total"]["completed"] + manual["total"]["completed"],
         "state_dict": OrderedDict(zip(keys, weights.values(), strict=True)),
         "callbacks": states(recipe.callbacks),
-        "optimizer_states": [_numbered(saved.load(name)) for name in recipe.optimizers],
+        "optimizer_states": [with_numbered_params(saved.load(name)) for name in recipe.optimizers],
         "lr_schedulers": [saved.load(name) for name in recipe.schedulers],
         **states(recipe.others),
     }
     as_lightning_saves(checkpoint)
     if recipe.hooks:
-        path = Path(recipe.folder, f"rescued-step={checkpoint['global_step']}{recipe.extension}")
+        path = Path(recipe.folder, f"{RESCUED}{checkpoint['global_step']}{recipe.extension}")
+        shutil.rmtree(state := job_state_of(path), ignore_errors=True)
+        shutil.copytree(saved.path, state / saved.path.name)
+        sync_tree(state)  # Before the file, so that a rescued file always has all of its state.
         _log.warning(
-            'endospore: the last checkpoint lacks what %s would add, so ckpt_path="last" passes it by.',
+            'endospore: the last checkpoint lacks what %s would add. ckpt_path="last" resumes from it '
+            "under `endospore run`, with the same number of workers.",
             " and ".join(recipe.hooks),
         )
     else:
@@ -96,10 +105,16 @@ def export(saved: JobCheckpoint) -> Path:
     return path
 
 
-def as_lightning_saves(checkpoint: dict[str, Any]) -> None:
-    """Make a checkpoint of a job's boundary look like one of `ModelCheckpoint`'s.
+def job_state_of(rescued: Path) -> Path:
+    """The folder beside a rescued checkpoint that holds the job's own, with the followed attributes."""
+    return rescued.with_name(f".{rescued.name}.state")
 
-    Lightning tells from the counters where a checkpoint was taken, and knows only the places of its hooks.
+
+def as_lightning_saves(checkpoint: dict[str, Any]) -> None:
+    """Adjust a checkpoint's progress counters, in place, to those that `ModelCheckpoint` would have saved.
+
+    Lightning infers from the counters where to resume, and recognizes only the points at which its own hooks
+    save.
     """
     fit = checkpoint["loops"]["fit_loop"]
     epochs, batches = fit["epoch_progress"], fit["epoch_loop.batch_progress"]
@@ -120,7 +135,7 @@ def as_lightning_saves(checkpoint: dict[str, Any]) -> None:
 
 
 def name_as_last(checkpoint: dict[str, Any], recipe: LightningRecipe) -> Path:
-    """Choose a path that replaces no other run's file, and tell the checkpoint's `ModelCheckpoint` of it."""
+    """Choose `last.ckpt`, or `last-vN.ckpt` if another run has that, and tell the callback's state."""
     keeper = checkpoint["callbacks"].get(recipe.keeper, {})
     names = (recipe.last + f"-v{n}" * (n > 0) + recipe.extension for n in itertools.count())
     paths = (Path(recipe.folder, name) for name in names)
@@ -128,12 +143,3 @@ def name_as_last(checkpoint: dict[str, Any], recipe: LightningRecipe) -> Path:
     path = next(path for path in paths if not path.exists() or (str(path) == own and not path.is_dir()))
     keeper["last_model_path"] = str(path)
     return path
-
-
-def _numbered(optimizer: dict[str, Any]) -> dict[str, Any]:
-    groups = optimizer.get("param_groups", [])
-    number = {key: index for index, key in enumerate(key for group in groups for key in group["params"])}
-    return optimizer | {
-        "state": {number.get(key, key): value for key, value in optimizer.get("state", {}).items()},
-        "param_groups": [group | {"params": [number[key] for key in group["params"]]} for group in groups],
-    }

@@ -1,4 +1,4 @@
-"""Lightning's training loaders, read through a job so that their place can be returned to."""
+"""Reading Lightning's training loaders through a job, so that a recovery can return to any batch."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class FetchReached(BaseException):
 
 
 class Fetcher:
-    """Stands in for Lightning's data fetcher. A pass begins when its own would, and so draws as that does.
+    """Replaces Lightning's data fetcher. It starts each pass when the original would, to keep the RNG order.
 
     Attributes:
         is_in_epoch: Lightning has told the samplers their epoch.
@@ -87,7 +87,7 @@ class Fetcher:
         self._reading.close()
 
     def hand_over(self, batch: Any) -> None:
-        """Make this the batch that Lightning gets next, and count any that a bad step has had skipped."""
+        """Make this the batch that Lightning fetches next, and count those skipped after a bad step."""
         place, progress = self._loops.place, self._trainer.fit_loop.epoch_loop.batch_progress
         count, skipped = length(self._combined), self.uncounted() - 1
         if skipped:
@@ -103,7 +103,11 @@ class Fetcher:
         return Cursor.decode(self._job.cursor).taken - self._loops.place.taken
 
     def _set_epoch(self, _: int) -> None:
-        """Loader processes take their indices as a pass begins, so an early one never hears of its epoch."""
+        """Tell the samplers their epoch, except where stock Lightning's call would come too late.
+
+        That is for a loader with worker processes whose pass began early, since it has drawn its indices by
+        then.
+        """
         progress, is_early = self._trainer.fit_loop.epoch_progress, self._loops.place.is_early
         loaders: list[Any] = [] if self._is_beginning else self._combined.flattened
         for loader in loaders:
@@ -113,7 +117,7 @@ class Fetcher:
     # Making loaders.
 
     def set_up(self, loop: Any, stock: Callable[[], None]) -> None:
-        """In place of a loop's `setup_data`. A worker that does this alone does without its collectives."""
+        """Run a loop's `setup_data`, without its collectives if the other ranks are not running it too."""
         before, strategy = loop._combined_loader, self._trainer.strategy
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._job.unlogged())
@@ -125,7 +129,7 @@ class Fetcher:
             self._made_in[id(loop)] = self._trainer.current_epoch
 
     def rebuild(self, loop: Any, attribute: str) -> None:
-        """After a restore, have the loaders that the state's writer had. `attribute` tells their epoch."""
+        """After a restore, make a loop's loaders again as of the epoch in its `attribute`, if ours differ."""
         trainer, epoch = self._trainer, getattr(loop, attribute)
         made_in = self._made_in.get(id(loop))
         if (

@@ -1,4 +1,4 @@
-"""One call of a Lightning trainer's `fit` under a job: its set-up, and what a replacement leaves out."""
+"""Running one Lightning `fit` under a job: opening the job, resuming, and registering the state."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from typing import Any
 from endospore.errors import RecoveryError
 from endospore.integrations import trainer_job
 from endospore.integrations.lightning import (
-    checkpoint_files,
     export,
+    fit_checkpoints,
     followed_objects,
     launch_values,
     loggers,
@@ -32,7 +32,7 @@ _STATED = "lightning"  # The followed object that has the states of callbacks an
 
 
 class AttachedFit:
-    """Stands in for a few methods of the trainer's parts, on those objects alone."""
+    """Replaces some methods on one trainer's loops, strategy and connectors for the length of a `fit`."""
 
     _training: TrainerSession
     _epochs: Epochs
@@ -41,7 +41,7 @@ class AttachedFit:
         self._trainer, self._stack = trainer, contextlib.ExitStack()
         self._select: Callable[[], Any] = lambda: None
         self._changed: set[str] = set()  # Attributes that work which a replacement leaves out has changed.
-        self._lacks_checkpoint = False
+        self._lacks_checkpoint = self._wants_last = False
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -99,7 +99,7 @@ class AttachedFit:
         if is_drilled:
             trainer._default_root_dir = str(output)
             loggers.redirect(trainer, output)
-        for index, keeper in enumerate(checkpoint_files.model_checkpoints(trainer)):
+        for index, keeper in enumerate(fit_checkpoints.model_checkpoints(trainer)):
             if is_drilled:
                 keeper.dirpath = str(output / f"checkpoints-{index}")
                 keeper._fs = part(trainer, "callbacks.model_checkpoint:get_filesystem")(keeper.dirpath)
@@ -109,11 +109,12 @@ class AttachedFit:
     # Lightning's own resume.
 
     def _defer_selection(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        """ "last" may be a checkpoint that opening the job has yet to export."""
+        """Put off resolving `ckpt_path` until the job is open, which may export a newer "last" checkpoint."""
         self._select = lambda: stock(*args, **kwargs)
+        self._wants_last = "last" in (*args, kwargs.get("ckpt_path"))
 
     def _resume(self, stock: Callable[..., None], _: None, *args: Any) -> None:
-        """An heir loads what the first worker did, if that is still there. The job has its later state."""
+        """Run Lightning's resume. After a fault, that is from the first worker's checkpoint, if unchanged."""
         training = self._training
         if training.must_resume:
             chosen: str | None = str(training.must_resume)
@@ -122,22 +123,26 @@ class AttachedFit:
         self._unless_alone(lambda: stock(chosen, *args))
 
     def _choose(self) -> str:
+        """As JSON: the checkpoint to resume, and whether the first worker's has since been overwritten."""
+
         def stamped(path: Any) -> list[Any]:
-            is_here = checkpoint_files.is_local(path) and Path(path).exists()
+            is_here = fit_checkpoints.is_local(path) and Path(path).exists()
             return [path and str(path), Path(path).stat().st_mtime_ns if is_here else None]
 
         def select() -> Any:
-            path, training = self._select(), self._training  # A drill goes on from the job's own state.
-            return (
-                None
-                if path and training.job.is_drilled and Path(path).is_relative_to(training.output)
-                else path
+            path, training = self._select(), self._training
+            if training.job.is_drilled:  # A drill goes on from the job's own state.
+                return None if path and Path(path).is_relative_to(training.output) else path
+            is_rescued = fit_checkpoints.resume_rescued(
+                self._trainer, training, path, wants_last=self._wants_last
             )
+            return None if is_rescued else path
 
         first = launch_values.first_choice("ckpt_path", lambda: stamped(select()))
         return json.dumps([first[0], False] if stamped(first[0]) == first else [None, True])
 
     def _unless_alone(self, work: Callable[[], None]) -> None:
+        """Run set-up work that a replacement skips, and note the attributes that it changes."""
         job = self._training.job
         if not job.is_alone:
             with job.unlogged(), followed_objects.noting_changes(self._trainer, self._changed):
@@ -169,11 +174,11 @@ class AttachedFit:
             )
         self._lacks_checkpoint = False
 
-    def _take_state(self) -> checkpoint_files.LastCheckpoint:
+    def _take_state(self) -> fit_checkpoints.LastCheckpoint:
         trainer, job, loops = self._trainer, self._training.job, self._epochs.loops
         optimizers = {f"optimizer_{i}": optimizer for i, optimizer in enumerate(trainer.optimizers)}
         schedulers = {f"scheduler_{i}": c.scheduler for i, c in enumerate(trainer.lr_scheduler_configs)}
-        files = checkpoint_files.KnownCheckpoints(trainer, self._training)
+        files = fit_checkpoints.KnownCheckpoints(trainer, self._training)
         self._install(files.installed())
         protected = {
             export.MODEL: trainer.lightning_module,
@@ -200,7 +205,7 @@ class AttachedFit:
         known += [*trainer.callbacks, *trainer.loggers, trainer.profiler]
         job.take_state(protected, followed | {_STATED: stated}, known)
         job.record_always(self._changed)
-        return checkpoint_files.LastCheckpoint(
+        return fit_checkpoints.LastCheckpoint(
             trainer,
             self._training,
             optimizers=list(optimizers),
@@ -222,7 +227,11 @@ class AttachedFit:
         return found
 
     def _stated(self) -> tuple[SimpleNamespace, dict[str, str], dict[str, str]]:
-        """These are left to be found, since a state that cannot be stored must not stop the script."""
+        """Wrap the callbacks and the datamodule that have a `state_dict`, for the job to follow.
+
+        They are followed and not protected, so that a state which cannot be stored does not stop the script.
+        Also returns the job's name for each, by its key in a checkpoint: the callbacks', then the others'.
+        """
         trainer, objects, callbacks, others = self._trainer, {}, {}, {}
         kinds = {
             "Timer": state.TimerState,
@@ -249,7 +258,7 @@ class AttachedFit:
 
 
 def _output_folder(trainer: Any) -> Path:
-    """The first of these that is on this machine. Runs that share a root still have a version each."""
+    """Where the job's folder goes: the first local one of the log version, the root and the `dirpath`s."""
     logger, root, versions = trainer.logger, trainer.default_root_dir, []
     if logger in loggers.writing_folders(trainer):
         versions.append(logger.log_dir)
@@ -260,7 +269,7 @@ def _output_folder(trainer: Any) -> Path:
     folders = [
         *versions,
         *named,
-        *(keeper.dirpath for keeper in checkpoint_files.model_checkpoints(trainer)),
+        *(keeper.dirpath for keeper in fit_checkpoints.model_checkpoints(trainer)),
         Path.cwd(),
     ]
-    return Path(next(filter(checkpoint_files.is_local, folders)))
+    return Path(next(filter(fit_checkpoints.is_local, folders)))

@@ -1,4 +1,4 @@
-"""The objects of a fit whose attributes are brought back as a script's variables are."""
+"""Which objects of a fit have their attributes recorded and restored, as a script's variables are."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ _MOST_VISITS = 20_000
 
 
 def followed(trainer: Any) -> dict[str, Any]:
-    """By a name that is the same in every worker."""
+    """The trainer, module, datamodule, callbacks, metrics and the script's own submodules.
+
+    Each is under a name that is the same in every worker.
+    """
     module, apart = (
         trainer.lightning_module,
         tuple(part(trainer, f"callbacks:{n}") for n in ("ProgressBar", "Timer")),
@@ -52,7 +55,7 @@ def followed(trainer: Any) -> dict[str, Any]:
 
 
 def left_alone(objects: dict[str, Any]) -> Iterator[str]:
-    """Dotted paths under `followed` objects."""
+    """The dotted paths of the attributes of `followed` objects that must not be recorded."""
     for name, value in objects.items():
         names: tuple[str, ...] = _OF_THE_TRAINER if name == "trainer" else _OF_ANY
         names += _OF_MODULES * isinstance(value, nn.Module) + _OF_METRICS * isinstance(value, Metric)
@@ -61,7 +64,7 @@ def left_alone(objects: dict[str, Any]) -> Iterator[str]:
 
 @contextlib.contextmanager
 def noting_changes(trainer: Any, changed: set[str]) -> Iterator[None]:
-    """Add the paths of the attributes that the block changes."""
+    """Add to `changed` the path of each followed attribute that the block changes."""
     before = _fingerprints(trainer)
     yield
     changed.update(path for path, value in _fingerprints(trainer).items() if before.get(path) != value)

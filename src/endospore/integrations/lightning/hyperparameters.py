@@ -98,7 +98,7 @@ def stored(value: Any, *, paths_as_text: bool = False, _inside: tuple[int, ...] 
 
 
 def loaded(data: Any) -> Any:
-    """Undo `stored`. An object with a part that is `Missing` is so itself."""
+    """Undo `stored`. If any part of an object cannot be restored, the whole object becomes `Missing`."""
     if type(data) in (list, tuple):
         return type(data)(map(loaded, data))
     if type(data) not in (dict, OrderedDict):
@@ -131,7 +131,7 @@ def has_objects(data: Any) -> bool:
 
 
 def for_class(values: Any, kind: Any) -> Any:
-    """The whole of the hyperparameters, in the form that Lightning can hand to their class `kind`."""
+    """Prepare the hyperparameters for Lightning to rebuild as a `kind`, escaping OmegaConf's `${...}`."""
     if not (isinstance(kind, type) and objects.class_name(kind) in _CONFIGS):
         return values
     config = sys.modules["omegaconf"].OmegaConf
@@ -223,7 +223,7 @@ def _reference_to(value: Any) -> str | None:
 
 
 def _without_interpolation(value: Any) -> Any:
-    """OmegaConf would hand `${name:...}` to a resolver, which is code."""
+    """Escape `${...}` in strings, since OmegaConf would pass it to a resolver, which runs code."""
     if isinstance(value, str):
         return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
     if isinstance(value, dict):

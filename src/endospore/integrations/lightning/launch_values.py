@@ -1,6 +1,6 @@
-"""Choices that a rank's first worker makes, kept by the launcher for the workers that follow it.
+"""Values that a rank's first worker chooses, such as a log folder, kept for that rank's later workers.
 
-They are needed before any job is open, and after a restart of every worker.
+They live in the launcher's store, as they are needed before any job is open and after every worker restarts.
 """
 
 from __future__ import annotations
@@ -30,12 +30,12 @@ def is_launched() -> bool:
 
 
 def is_heir() -> bool:
-    """Whether an attached fit of this launch was under way when this worker first asked."""
+    """Whether this worker was started after a fault in an attached fit. The first answer is cached."""
     return is_launched() and _was_training(os.getpid())
 
 
 def set_training(is_under_way: bool) -> dict[str, bytes]:
-    """Returns the keys that this rank has in the launcher's store."""
+    """Record in the launcher's store whether a fit is under way. Returns this rank's entries there."""
     if is_launched():
         is_heir()  # Asked before the answer changes.
         _keys[_TRAINING] = b"1" if is_under_way else b"0"
@@ -44,13 +44,13 @@ def set_training(is_under_way: bool) -> dict[str, bytes]:
 
 
 def stop_choosing() -> None:
-    """The attached fit is over. What the script does from here on begins afresh after a fault."""
+    """Call when the attached fit is over. From then on, `first_choice` keeps and reuses nothing."""
     global _has_trained
     _has_trained = True
 
 
 def first_choice(name: str, choose: Callable[[], T]) -> T:
-    """For an heir, what its rank chose under this name. Otherwise `choose()`, which must be plain data."""
+    """Return `choose()`, which must be plain data, or after a fault what this rank chose under `name`."""
     if _has_trained or not is_launched():
         return choose()
     store, key = _store(), f"{KEPT_PREFIX}lightning/{os.environ['RANK']}/{name}"
@@ -62,7 +62,7 @@ def first_choice(name: str, choose: Callable[[], T]) -> T:
 
 
 def _store() -> Any:
-    """The head's, which may have changed."""
+    """A connection to the launcher's store. Its address is read each time, since the head node may change."""
     return _connect(os.getpid(), os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
 
 

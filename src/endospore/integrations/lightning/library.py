@@ -1,4 +1,4 @@
-"""Reaching into a trainer's copy of Lightning: `lightning.pytorch` or `pytorch_lightning`."""
+"""Importing and patching parts of a trainer's own Lightning: `lightning.pytorch` or `pytorch_lightning`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def package_of(trainer: object) -> str:
 
 
 def part(trainer: object, name: str) -> Any:
-    """A module such as "loops.fit_loop", or something in one, such as "callbacks:Timer"."""
+    """Import from the trainer's package: a module like "loops.fit_loop", or a name as "callbacks:Timer"."""
     module, _, attribute = name.partition(":")
     found = importlib.import_module(f"{package_of(trainer)}.{module}".rstrip("."))
     return getattr(found, attribute) if attribute else found
@@ -30,7 +30,7 @@ def overrides(value: object, base: type, name: str) -> bool:
 
 @contextlib.contextmanager
 def replaced(owner: object, name: str, value: Any) -> Iterator[None]:
-    """Give one object or module another attribute for a while. It must have one of that name."""
+    """Set an existing attribute on one object or module for the length of the block."""
     getattr(owner, name)
     own = {name: vars(owner)[name]} if name in vars(owner) else {}
     vars(owner)[name] = value

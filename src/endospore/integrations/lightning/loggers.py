@@ -1,4 +1,4 @@
-"""Keeping a run's logs in one version's folder, and each row of a CSV file there once."""
+"""Making replacement workers log to the same version folder, and keeping CSV logs free of repeated rows."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _asked: Counter[str] = Counter()
 
 @functools.cache
 def attach(package: str) -> None:
-    """A script may use its logger before it makes its trainer, so this is for every logger of the process."""
+    """Patch the package's logger classes, not instances: a script may log before it has a trainer."""
     loggers = importlib.import_module(f"{package}.loggers")
     for kind in (loggers.CSVLogger, loggers.TensorBoardLogger):
         kind._get_next_version = functools.partialmethod(_next_version, kind._get_next_version)
@@ -41,7 +41,7 @@ def _next_version(logger: Any, stock: Callable[[Any], int]) -> int:
 
 
 def _begin_file(writer: Any, stock: Callable[[Any], None]) -> None:
-    """Lightning deletes the file that it finds, which an heir has to go on with."""
+    """Let only a rank's first worker delete an existing CSV file. A replacement appends to it."""
     launch_values.first_choice(_numbered(f"csv/{writer.log_dir}"), lambda: stock(writer))
     writer.metrics_keys = list(_read(writer).fieldnames or ())
 
@@ -53,7 +53,7 @@ def writing_folders(trainer: Any) -> list[Any]:
 
 
 def keep_places(trainer: Any) -> None:
-    """Give an heir's loggers the first worker's folders, even if the script names them by the clock."""
+    """Give a replacement's loggers the first worker's folders, even if the script names them by the time."""
     for index, logger in enumerate(writing_folders(trainer)):
         _ = logger.version
         own = {name: vars(logger)[name] for name in _PLACE if name in vars(logger)}
@@ -62,14 +62,14 @@ def keep_places(trainer: Any) -> None:
 
 
 def redirect(trainer: Any, folder: Path) -> None:
-    """For a drill, which has no business in the real run's logs."""
+    """For a drill: send CSV and TensorBoard logs to `folder`, and drop all other loggers."""
     trainer.loggers = writing_folders(trainer)
     for logger in trainer.loggers:
         vars(logger).update(_root_dir=str(folder), _save_dir=str(folder), _version=0, _experiment=None)
 
 
 class CsvRows:
-    """How far a CSV logger's file had come. Loading only notes that, and `settle` cuts the file back."""
+    """The number of rows in a CSV logger's file, as protected state. After a load, `settle` truncates it."""
 
     def __init__(self, logger: Any) -> None:
         self._writer = writer = logger.experiment
@@ -77,7 +77,7 @@ class CsvRows:
         self._loaded: dict[str, Any] | None = None
 
     def save(self, stock: Callable[[], None]) -> None:
-        """In place of the writer's `save`."""
+        """Call the writer's own `save`, and count the rows that it writes."""
         count = len(self._writer.metrics)
         stock()
         self._written += count
@@ -90,6 +90,7 @@ class CsvRows:
         self._loaded = state
 
     def settle(self) -> None:
+        """If a state was loaded, remove the rows that were written after it."""
         writer, state, self._loaded = self._writer, self._loaded, None
         if state is None:
             return

@@ -21,9 +21,11 @@ from endospore.recovery.runtime.cursor import Cursor
 
 
 class Epochs:
-    """Attributes:
-    on_start: Called as each epoch begins.
-    on_restore: Called once the state is in place after a recovery, before any of the script's code.
+    """Replaces Lightning's epoch and batch loops with ones that run as a job's epochs and steps.
+
+    Attributes:
+        on_start: Called as each epoch begins.
+        on_restore: Called once the state is in place after a recovery, before any of the script's code.
     """
 
     def __init__(self, trainer: Any, job: AttachedJob) -> None:
@@ -149,7 +151,7 @@ class Epochs:
         return output
 
     def _report(self, loss: Any) -> None:
-        """A batch with every label masked has no loss, and sound gradients. Those decide if a step is bad."""
+        """Report the loss, with NaN as 0: a fully masked batch has a NaN loss and yet sound gradients."""
         self._loop.report(loss=loss.float().mean().nan_to_num(0.0, 0.0, 0.0))
 
     # After a fault.

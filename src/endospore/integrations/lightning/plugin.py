@@ -23,8 +23,7 @@ from endospore.integrations.lightning import hyperparameters
 from endospore.pytorch.data.batches import map_tensors
 from endospore.storage.locate import locate
 from endospore.storage.location import PathLike
-from endospore.train.checks import require_choice
-from endospore.train.extras import needs
+from endospore.train.checks import needs, require_choice
 
 with needs("lightning", "the Lightning plugin"):
     from lightning.pytorch import LightningDataModule, LightningModule, plugins
@@ -133,7 +132,7 @@ with contextlib.suppress(ImportError):  # The classes of `pytorch_lightning` are
 
 
 def load_from_checkpoint(cls: type[M], path: PathLike, *, key: bytes | None = None, **options: Any) -> M:
-    """`cls.load_from_checkpoint(path, **options)`, which by itself passes any plugin by.
+    """`cls.load_from_checkpoint(path, **options)` for our files, which that method alone cannot read.
 
     Raises:
         UsageError: A hyperparameter could not be stored, and is not among `options`.
@@ -161,14 +160,14 @@ def _load(path: PathLike, key: bytes | None) -> dict[str, Any]:
 
 
 def _pickled(checkpoint: Any) -> io.BytesIO:
-    """Made here from values that are loaded already, so unpickling it runs nothing from a file."""
+    """Serialize loaded values for `torch.load`. The pickle is made here, so it holds no code from a file."""
     torch.save(checkpoint, data := io.BytesIO())
     data.seek(0)
     return data
 
 
 def _missing(values: Any) -> dict[str, str]:
-    """The class that each hyperparameter lacks."""
+    """The class name of each hyperparameter that could not be restored, by the hyperparameter's name."""
     if isinstance(values, hyperparameters.Missing):
         return {"hparams_file": values.class_name}
     items = values.items() if isinstance(values, Mapping) else ()

@@ -16,9 +16,10 @@ from endospore.integrations.lightning.library import part
 from endospore.pytorch.comm.group import group_named
 from endospore.variables.encoding import Decoder, Encoder, loads
 
+_LIMITS = "max_epochs", "min_epochs", "max_steps"
 _FLAGS = (
     *("_restarting", "_loaded_from_state_dict", "_resuming_from_checkpoint", "_restart_stage"),
-    *("_batches_that_stepped", "_skip_next_val", "_has_run", "max_epochs", "min_epochs", "max_steps"),
+    *("_batches_that_stepped", "_skip_next_val", "_has_run", *_LIMITS),
 )
 _RELOADS = "_last_train_dl_reload_epoch", "_last_val_dl_reload_epoch"
 _CONNECTOR = (
@@ -58,6 +59,10 @@ class Loops:
     def __init__(self, trainer: Any) -> None:
         self.place, self.was_loaded, self._trainer = DataProgress(), False, trainer
         self._loops = dict(_inner_loops(trainer.fit_loop, "", part(trainer, "loops.loop:_Loop")))
+        self._limits = {  # As the script set them.
+            prefix: {name: value for name, value in vars(loop).items() if name in _LIMITS}
+            for prefix, loop in self._loops.items()
+        }
         progress = part(trainer, "loops.progress:_BaseProgress")
         self._counters = {
             prefix + name: value
@@ -78,6 +83,7 @@ class Loops:
         state = {
             "counters": self._counters,
             "flags": flags,
+            "limits": self._limits,
             "seen": dict(self._trainer.fit_loop.epoch_loop.val_loop._seen_batches_per_dataloader),
             "place": msgspec.structs.astuple(self.place),
             "resumed_from": (path := self._trainer.ckpt_path) and str(path),
@@ -89,7 +95,9 @@ class Loops:
         for name, counter in self._counters.items():
             counter.load_state_dict(state["counters"][name])
         for prefix, loop in self._loops.items():
-            own = state["flags"][prefix]
+            own, limits = state["flags"][prefix], self._limits[prefix]
+            if state.get("limits", self._limits)[prefix] != limits:  # This start asks for another length.
+                own |= limits
             vars(loop).update(own, **{name: -float("inf") for name in _RELOADS if own.get(name) == -1})
         seen = self._trainer.fit_loop.epoch_loop.val_loop._seen_batches_per_dataloader
         seen.clear()
@@ -152,7 +160,7 @@ class LoggedValues:
 
 
 class SavedState:
-    """The `state_dict` of a datamodule, for a last checkpoint. Following its attributes brings it back."""
+    """Records an object's `state_dict` for export only. Recovery restores it through its attributes."""
 
     def __init__(self, owner: Any) -> None:
         self._owner = owner
@@ -165,7 +173,7 @@ class SavedState:
 
 
 class ReloadedState(SavedState):
-    """That of a callback, which may hold more than attributes can be followed for."""
+    """Records a callback's `state_dict` and also loads it, as it may hold more than its attributes show."""
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["state"]:
@@ -173,7 +181,7 @@ class ReloadedState(SavedState):
 
 
 class TimerState(ReloadedState):
-    """That of a `Timer`, which adds what it loads to the time since the fit began."""
+    """Records a `Timer`. It adds loaded time to the time since its start, so a load resets that start."""
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)

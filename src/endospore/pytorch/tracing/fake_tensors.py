@@ -42,7 +42,7 @@ _NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOu
 
 
 class Values(IntEnum):
-    """What a storage's values are worth."""
+    """Whether a storage holds real values, placeholders, or none at all because its pages are untouched."""
 
     REAL = 0
     GUESSED = 1  # They stand in for values that depend on the model or on other ranks.
@@ -56,7 +56,7 @@ class TensorObserver(Protocol):
     def ran(self, operator: Any, args: Any, kwargs: Any, result: Any, inputs: Sequence[Tensor]) -> None: ...
     def issued(self, issued: Issued) -> None: ...
     def read(self) -> None:
-        """The script is looking at values that are not true."""
+        """Called when the script reads values that the dry run has made up."""
 
 
 class _Shape(NamedTuple):
@@ -79,7 +79,7 @@ class _Shape(NamedTuple):
 
 
 def _unreserved(nbytes: int) -> torch.UntypedStorage:
-    """Linux grants more than the host has in one piece only when told not to reserve it."""
+    """A storage of unreserved address space, which Linux grants even beyond the host's memory."""
     if not nbytes:
         return torch.UntypedStorage(0)
     space = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000))
@@ -87,7 +87,7 @@ def _unreserved(nbytes: int) -> torch.UntypedStorage:
 
 
 class _OutputSpec(NamedTuple):
-    """Each result is a `_Shape`, the index of the input that it is, or a plain value in a list."""
+    """An operator's results. Each is a `_Shape`, the index of an input that is returned, or `[value]`."""
 
     results: list[Any]
     structure: Any
@@ -100,6 +100,8 @@ def storage_of(tensor: Tensor) -> int:
 
 
 class UnbackedTensorMode(TorchDispatchMode):
+    """Runs operators on small tensors, and for large ones only allocates results without touching them."""
+
     def __init__(self, observer: TensorObserver) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._observer = observer
@@ -227,7 +229,7 @@ class UnbackedTensorMode(TorchDispatchMode):
         return torch.ones((), dtype=tensor.dtype).expand(tensor.shape)
 
     def _make(self, operator: Any, shape: _Shape) -> Tensor:
-        """A guess is 1, which is safe to divide by. Asked if any element is so, it is no; if all are, yes."""
+        """Allocate a result. A small one holds 1, which is safe to divide by, or False for `any`."""
         tensor = shape.allocate()
         if tensor.numel() <= _MOST_REALS:
             tensor.fill_(operator.overloadpacket is not _aten.any)
@@ -283,7 +285,7 @@ def _describe(result: Any, fakes: list[Any], before: list[Any]) -> _OutputSpec:
 
 
 def _quiet() -> contextlib.AbstractContextManager[object]:
-    """A wrong shape is raised, and need not be logged with a second traceback."""
+    """Silence `FakeTensorMode`'s logger, which would print a second traceback for each shape error."""
     return mock.patch.object(fake_tensor.log, "disabled", True)
 
 

@@ -1,4 +1,4 @@
-"""What a script finds around it in a dry run: peers that only pretend, and the CPU in place of any GPU."""
+"""The environment of a dry run: a fake process group for the peers, and the CPU in place of any GPU."""
 
 from __future__ import annotations
 
@@ -97,7 +97,7 @@ class FakeWorld(TorchFunctionMode):
         return function(*args, **kwargs)
 
     def _show(self, function: Any, args: Any, kwargs: Any) -> Any:
-        """These get at a tensor's memory without an operator. Printing is no cause for a warning."""
+        """Run `tolist`, `numpy` or printing, which bypass the dispatcher. All but printing count as reads."""
         if type(args[0]) not in (Tensor, torch.nn.Parameter) or self._tensors.values(args[0]) is Values.REAL:
             return function(*args, **kwargs)
         if function not in (Tensor.__repr__, Tensor.__format__):
@@ -123,6 +123,7 @@ class FakeWorld(TorchFunctionMode):
 
 
 def answer(value: Any) -> Callable[..., Any]:
+    """A function that ignores its arguments and returns `value`."""
     return lambda *_, **__: value
 
 
@@ -160,7 +161,7 @@ def _load_in_this_process(_: Any, loader: DataLoader[Any]) -> Any:
 
 
 def count_flops(operator: Any, args: Any, kwargs: Any, result: Any) -> int:
-    """Those of products, convolutions and attention, as `torch.utils.flop_counter` has them."""
+    """The FLOPs of one operator by `torch.utils.flop_counter`'s formulas, or 0 if it has none."""
     packet = _COUNTED_AS.get(operator.overloadpacket, operator.overloadpacket)
     formula = flop_counter.flop_registry.get(packet)
     return int(formula(*args, **kwargs, out_val=result)) if formula else 0

@@ -1,4 +1,4 @@
-"""Seeing each matrix product with its operands, and telling which module it belongs to."""
+"""Intercepting each matrix product with its operands, and finding the module that it belongs to."""
 
 from __future__ import annotations
 
@@ -90,7 +90,7 @@ def _is_checkable(operands: tuple[torch.Tensor, ...], result: torch.Tensor, out:
 
 
 def uses_short_floats(device: torch.device) -> float:
-    """The rounding step of float32 operands where a setting lets the kernel shorten them, and else 0."""
+    """The rounding error allowed for float32 products if TF32 or bfloat16 kernels are enabled, and else 0."""
     backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
     return {"tf32": 2.0**-9, "bf16": 2.0**-6}.get(backend.matmul.fp32_precision, 0.0)
 

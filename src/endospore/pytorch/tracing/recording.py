@@ -1,4 +1,4 @@
-"""Noting what initialisation does to tensors on the meta device, so that it can be done to a part of one."""
+"""Recording the initialization of meta tensors, so that it can be replayed on any slice of them."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class InitOp:
     kwargs: dict[str, Any]
 
     def replay(self, block: torch.Tensor, offset: int, generator: torch.Generator) -> None:
-        """Do it to a flat block that holds the elements from `offset` on."""
+        """Apply the operation to a flat block that holds the tensor's elements from `offset` on."""
         low, high = max(self.first, offset), min(self.stop, offset + len(block))
         if low < high:
             part = slice(low - self.first, high - self.first)
@@ -43,7 +43,10 @@ class InitOp:
 
 @contextlib.contextmanager
 def recording(tensors: Mapping[str, torch.Tensor]) -> Iterator[dict[str, list[InitOp]]]:
-    """Yields, by name, the writes that decide each tensor's values: none if some value is left undecided."""
+    """Record in-place operations on these meta tensors, and yield each tensor's list by its name.
+
+    On exit, a tensor's list is emptied if the operations leave any of its elements without a value.
+    """
     recorder = _Recorder(tensors)
     takes = "tensor", "mean", "std", "a", "b"
     truncated = patch(nn.init, "_no_grad_trunc_normal_", _truncated_normal, takes=takes, called_in=nn.init)
@@ -90,7 +93,7 @@ class _Recorder(TorchDispatchMode):
 
 
 class _NotMeta(TorchFunctionMode):
-    """Some of `nn.init` does nothing to a meta tensor, which would pass unnoticed."""
+    """Makes `is_meta` read as False, since some functions of `nn.init` silently skip meta tensors."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__self__", None) is torch.Tensor.is_meta:
@@ -101,6 +104,6 @@ class _NotMeta(TorchFunctionMode):
 def _truncated_normal(
     _: Any, tensor: torch.Tensor, mean: float, std: float, a: float, b: float, generator: Any = None
 ) -> torch.Tensor:
-    """By the inverse of the distribution function. torch's own way of rejecting draws needs their values."""
+    """`trunc_normal_` by the inverse CDF. torch's rejection sampling needs real values."""
     low, high = (math.erf((bound - mean) / std / math.sqrt(2)) for bound in (a, b))
     return tensor.uniform_(low, high).erfinv_().mul_(std * math.sqrt(2)).add_(mean).clamp_(a, b)

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from endospore.diagnostics.order.hangs import explain_hang
+from endospore.diagnostics.order.check import explain_hang
 from endospore.recovery.protocol.messages import Heartbeat
 from endospore.recovery.protocol.node_messages import Heard
 

@@ -1,4 +1,4 @@
-"""The model's graph as a `ModelCheckpoint` writes it: an export, traced on the inputs of a real step."""
+"""Exporting the model's graph for `ModelCheckpoint`, traced on the inputs of a real training step."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from endospore.train.context import RunContext
 
 
 class GraphWriter:
-    """Rank 0 exports at the end, and after the first step, so that an untraceable model fails early."""
+    """Exports the model from rank 0: after the first step, so that tracing fails early, and at the end."""
 
     def __init__(self, run: RunContext, key: bytes | None) -> None:
         if any(map(is_dtensor, run.network.parameters())):
@@ -49,7 +49,7 @@ class GraphWriter:
 
 @contextlib.contextmanager
 def _without_cache(model: nn.Module) -> Iterator[None]:
-    """A Hugging Face decoder returns its cache of keys by default, which an export cannot hold."""
+    """Turn a Hugging Face model's `use_cache` off for the block, since an export cannot return a KV cache."""
     configs: list[Any] = [vars(module).get("config") for module in model.modules()]
     configs = [config for config in configs if getattr(config, "use_cache", False) is True]
     try:

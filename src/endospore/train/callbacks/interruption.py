@@ -1,4 +1,4 @@
-"""MindSpore's two callbacks for interrupted runs. The job does their work; they only tell it how."""
+"""`BackupAndRestore` and `OnRequestExit`: MindSpore's callbacks that set up a job's saving and stopping."""
 
 from __future__ import annotations
 
@@ -121,7 +121,7 @@ class OnRequestExit(Callback):
             self._run.job.request_stop()
 
     def _file_asks(self, path: Path) -> bool:
-        """The file may be absent or half written. A typing mistake must not end the run, nor go unsaid."""
+        """Whether the file sets `GracefulExit`. It may be missing. A malformed one is logged once."""
         try:
             with path.open("rb") as file:
                 value = json.loads(file.read(_MOST_CONFIG_BYTES) or b"{}").get("GracefulExit", 0)

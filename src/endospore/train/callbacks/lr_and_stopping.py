@@ -48,7 +48,10 @@ class LearningRateScheduler(Callback):
 
 
 class _MetricMonitor(Callback):
-    """Judges "loss" and "epoch_loss" at the end of each epoch, and any other number after each validation."""
+    """Base of the callbacks that track the best value of `monitor`, and call `_judge` with each new one.
+
+    "loss" and "epoch_loss" are read at the end of each epoch, and any other name after each validation.
+    """
 
     def __init__(self, monitor: str, mode: Mode, min_delta: float, patience: int, verbose: bool) -> None:
         require_choice("mode", mode, ("auto", "min", "max"))
@@ -90,9 +93,10 @@ class _MetricMonitor(Callback):
 
 
 class ReduceLROnPlateau(_MetricMonitor):
-    """Multiplies the rates by `factor` once `patience` judgements in a row have brought no improvement.
+    """Multiplies the learning rates by `factor` once `monitor` has not improved for `patience` checks.
 
-    An improvement is more than `min_delta`. After a cut, the `cooldown`th judgement is the first to count.
+    It is checked after each validation, or each epoch for a training loss. An improvement is more than
+    `min_delta`. After a reduction, the `cooldown`th check is the first to count.
     """
 
     saved = ("best", "wait", "_cooling")
@@ -136,7 +140,7 @@ class ReduceLROnPlateau(_MetricMonitor):
 
 
 class EarlyStopping(_MetricMonitor):
-    """Ends the run once `patience` judgements in a row, and at least one, have brought no improvement.
+    """Ends the run once `monitor` has not improved for `patience` checks in a row, and at least one.
 
     An improvement beats the best so far, and `baseline`, by more than `min_delta`. With
     `restore_best_weights`, the model has its best weights when `fit` returns, however the run ended. They
@@ -194,7 +198,7 @@ class EarlyStopping(_MetricMonitor):
 
 
 class _BestWeights(nn.Module):
-    """A model's tensors under the same names. As a module, a job recovers them as it does the model's."""
+    """A copy of a model's parameters and buffers. It is a module, so that a job can protect it."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()

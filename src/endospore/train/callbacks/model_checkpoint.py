@@ -215,7 +215,7 @@ class ModelCheckpoint(Callback):
             self._settle(run)
 
     def _settle(self, run: RunContext) -> None:
-        """Wait for the newest file, then delete those that it has made needless."""
+        """Wait until the latest save is durable, then delete the files that are no longer to be kept."""
         pending, self._pending = self._pending, None
         with contextlib.suppress(RecoveryError):  # A fault cut the save short.
             if pending:
@@ -263,7 +263,10 @@ class ModelCheckpoint(Callback):
         return str(folder), f"{stem}{ending}{_suffix(self._config)}"
 
     def _claim_prefix(self, run: RunContext) -> str:
-        """A run notes its choice in its folder, or after a kill it would take its own files for another's."""
+        """Choose a prefix that no other run has used in the directory. Every rank calls this.
+
+        The choice is recorded in the job's folder, so that a resumed run keeps its prefix.
+        """
         prefix = ""
         if run.rank == 0:
             folder, note = self._folder(run), None

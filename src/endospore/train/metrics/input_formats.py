@@ -1,4 +1,4 @@
-"""torchmetrics' metrics, made to take MindSpore's inputs and to find the number of classes by themselves."""
+"""Adapting torchmetrics' metrics to MindSpore's input formats, and inferring the number of classes."""
 
 from __future__ import annotations
 
@@ -18,7 +18,11 @@ NO_DATA = "this metric has had no data. Call `update` first."
 
 
 class LazyMetric(WrapperMetric):
-    """`prepare` turns the inputs into those of the metric that `build` makes from the first of them."""
+    """A metric that is built at its first update, when the number of classes is known.
+
+    `prepare` converts each update's inputs, `build` makes the metric from the first converted inputs, and
+    `finish` converts its result.
+    """
 
     def __init__(
         self,
@@ -60,7 +64,7 @@ def classification(
     prepare: Callable[..., tuple[Any, ...]] | None = None,
     **options: Any,
 ) -> LazyMetric:
-    """`metric` is one of torchmetrics' classes that take a `task`."""
+    """Wrap a torchmetrics class that takes `task=`, choosing the task and classes from the first batch."""
     require_choice("eval_type", eval_type, ("classification", "multilabel"))
     options = {"ignore_index": IGNORED, **options}
 
@@ -81,7 +85,7 @@ def _multilabel(prediction: Any, target: Any) -> tuple[torch.Tensor, torch.Tenso
 
 
 def classes_second(prediction: Any, target: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """Scores with their classes second, and labels as numbers. One score a sample is a binary task."""
+    """Convert to scores of shape (N, classes, ...) and integer labels. One score a sample means binary."""
     prediction, target = torch.as_tensor(prediction), torch.as_tensor(target)
     prediction = as_float(prediction) if prediction.is_floating_point() else prediction
     if prediction.ndim == 1 or prediction.shape[1:] == (1,):
@@ -99,7 +103,7 @@ def classes_second(prediction: Any, target: Any) -> tuple[torch.Tensor, torch.Te
 
 
 def is_one_hot(target: torch.Tensor) -> bool:
-    """Smoothed and mixed labels count too. A mask does not."""
+    """Whether each sample's target sums to 1 over dimension 1, as one-hot, smoothed and mixed labels do."""
     if target.ndim < 2 or target.shape[1] < 2:
         return False
     return bool(((as_float(target).sum(1) - 1).abs() < 0.02).all())
@@ -111,7 +115,11 @@ def as_float(values: Any) -> torch.Tensor:
 
 
 def alike(prediction: Any, target: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """For regression, where one of the two often has a last dimension of 1, or has its samples flattened."""
+    """Give a regression's prediction and target one shape, as floats.
+
+    They may differ by dimensions of length 1, or one may have each sample flattened. Any other difference
+    raises.
+    """
     prediction, target = as_float(prediction), as_float(target)
     flattened = prediction.shape[:1] == target.shape[:1] and min(prediction.ndim, target.ndim) == 2
     if prediction.squeeze().shape != target.squeeze().shape and not (

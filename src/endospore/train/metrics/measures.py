@@ -57,7 +57,7 @@ class _SampleMean(Metric):
 
 
 class SummedError(_SampleMean):
-    """The errors of a sample's outputs to some power, added up."""
+    """The mean over samples of `sum(abs(prediction - target) ** power)`: MindSpore's MAE and MSE."""
 
     def __init__(self, power: int) -> None:
         super().__init__()
@@ -70,7 +70,11 @@ class SummedError(_SampleMean):
 
 
 class Perplexity(_SampleMean):
-    """From scores with the classes last. Unless `from_logits` says, those from 0 to 1 are probabilities."""
+    """Perplexity of scores whose last dimension is the classes.
+
+    With `from_logits=None`, scores that all lie from 0 to 1 are taken for probabilities, and others for
+    logits.
+    """
 
     def __init__(self, ignore_label: int | None = None, *, from_logits: bool | None = None) -> None:
         super().__init__()
@@ -93,7 +97,7 @@ class Perplexity(_SampleMean):
 
 
 class Bleu(BLEUScore):
-    """Smoothing adds one to the counts of single words too, which torchmetrics leaves as they are."""
+    """BLEU as MindSpore smooths it: one is added to the unigram counts too, unlike in torchmetrics."""
 
     def compute(self) -> torch.Tensor:
         score = super().compute()

@@ -1,4 +1,4 @@
-"""A trainer's metrics, taken together."""
+"""`MetricSet`: the metrics given to a `Trainer`, updated and computed together."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from torchmetrics import MeanMetric, Metric, MetricCollection
 
 from endospore.errors import UsageError
 from endospore.pytorch.data.batches import map_tensors
-from endospore.train.metrics.catalog import get_metric_fn
+from endospore.train.metrics.by_name import get_metric_fn
 from endospore.train.metrics.input_formats import LazyMetric
 from endospore.train.objective import BatchResult
 
 
 class MetricSet:
-    """A `MeanMetric` is given the loss, and any other metric the prediction and the target."""
+    """Named torchmetrics objects. A `MeanMetric` is updated with the loss, and others with the outputs."""
 
     def __init__(self, metrics: Any) -> None:
         if isinstance(metrics, str | Metric):
@@ -50,7 +50,7 @@ class MetricSet:
             metric.to(device).reset()
 
     def add(self, outcome: BatchResult, samples: int) -> None:
-        """With no samples the batch is a filler, which only shows a metric how many classes there are."""
+        """Update each metric with one batch. A padding batch has `samples=0`, and only builds metrics."""
         prediction = map_tensors(
             lambda t: t.float() if t.dtype.itemsize == 2 and t.is_floating_point() else t, outcome.prediction
         )
@@ -68,7 +68,7 @@ class MetricSet:
                 metric.ready_for(prediction, outcome.target)
 
     def results(self) -> dict[str, Any]:
-        """Numbers and lists, reduced across the ranks."""
+        """Each metric's value as numbers and lists, reduced across ranks. Every rank calls this."""
         found: dict[str, Any] = {}
         for name, metric in self._metrics.items():
             value = map_tensors(torch.Tensor.tolist, metric.compute())

@@ -48,14 +48,14 @@ _REDUCTIONS = ("none", "mean", "sum", "mean_batch", "sum_batch", "mean_channel",
 
 
 def _counts(chosen: torch.Tensor, target: torch.Tensor, dim: int) -> torch.Tensor:
-    """tp, fp, tn and fn along `dim`, as a new last dimension. An ignored target is none of them."""
+    """Count tp, fp, tn and fn along `dim`, stacked in a new last dimension. Ignored targets are left out."""
     present, absent = target == 1, target == 0
     kinds = (chosen & present, chosen & absent, ~chosen & absent, ~chosen & present)
     return torch.stack([kind.sum(dim) for kind in kinds], -1)
 
 
 def _chosen(scores: torch.Tensor) -> torch.Tensor:
-    """Scores outside 0 to 1 are logits, as torchmetrics takes them."""
+    """Threshold scores to booleans: at 0.5 if all lie from 0 to 1, and otherwise, as logits, at 0."""
     return scores > (0.5 if bool(((scores >= 0) & (scores <= 1)).all()) else 0)
 
 
@@ -105,7 +105,7 @@ class SampleRate(Metric):
 
 
 class _PooledRate(Metric):
-    """One rate of the counts of all samples, over all classes or for each."""
+    """A rate computed from the confusion counts of all samples, summed over the classes if `average`."""
 
     full_state_update = False
     counts: torch.Tensor

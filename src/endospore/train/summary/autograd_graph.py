@@ -13,7 +13,7 @@ from endospore.pytorch.state.modules import name_cleaner
 
 
 def autograd_graph(output: torch.Tensor, network: nn.Module | None) -> dict[str, tuple[str, list[str]]]:
-    """Each node's operator and inputs, by a name whose parts are the modules that it is in."""
+    """The graph behind `output`: each node's operator and input nodes, by a name such as `block/0/Addmm`."""
     weights = {}
     if network is not None:
         clean = name_cleaner(network)
@@ -44,7 +44,7 @@ def _sources(node: Any) -> list[Any]:
 
 
 def _inputs_first(root: Any) -> list[Any]:
-    """A walk with a stack of its own, since a deep model's graph is deeper than Python's."""
+    """The nodes in topological order. Iterative, since a deep model would exceed the recursion limit."""
     order, seen = [], set()
     stack = [] if root is None else [(root, False)]
     while stack:

@@ -17,7 +17,7 @@ import numpy as np
 from endospore.errors import StorageError
 from endospore.formats.tfrecord import framed
 from endospore.tensors.dtypes import Array
-from endospore.train.extras import needs
+from endospore.train.checks import needs
 
 with needs("tensorboard", "a summary"):
     import PIL.Image
@@ -57,7 +57,7 @@ def text(tag: str, content: str) -> list[Any]:
 
 
 def tensor(tag: str, array: Array) -> list[Any]:
-    """No dashboard shows a tensor as such, so its corners are also written as text."""
+    """The whole tensor, and an abbreviated printout of it as text, since TensorBoard displays no tensors."""
     shown = np.array2string(array, threshold=_SHOWN_ELEMENTS, max_line_width=160)
     whole = Summary.Value(tag=tag, tensor=make_tensor_proto(np.require(array, requirements="C")))
     return [whole, *text(f"{tag}/text", shown)]
@@ -119,7 +119,7 @@ def picture(tag: str, height: int, width: int, channels: int, encoded: bytes) ->
 
 
 def hyperparameters(facts: Mapping[str, Any]) -> list[Any]:
-    """The run's row in the table of runs. TensorBoard keeps the first that it reads."""
+    """The run's row in TensorBoard's HParams table. TensorBoard uses only the first that it reads."""
     row = {k: v if isinstance(v, bool | int | float | str) else json.dumps(v) for k, v in facts.items()}
     return list(hparams_pb(row).value)
 

@@ -22,10 +22,9 @@ from endospore.pytorch.data.batches import to_device
 from endospore.pytorch.state.modules import name_cleaner
 from endospore.storage.locate import locate
 from endospore.tensors.dtypes import Array
-from endospore.train.checks import require_count
+from endospore.train.checks import needs, require_count
 from endospore.train.data_parallel import is_parallel
 from endospore.train.evaluation import evaluating, samples_in
-from endospore.train.extras import needs
 from endospore.train.objective import Objective
 from endospore.train.summary.record import SummaryRecord
 
@@ -139,6 +138,8 @@ class SummaryLandscape:
 
 
 class _Surface:
+    """Measures a model's loss on a fixed set of batches, at a grid of points in weight space."""
+
     def __init__(self, model: nn.Module, objective: Objective, loader: Iterable[Any], samples: int) -> None:
         self._model, self._objective, self._clean = model, objective, name_cleaner(model)
         self._parameters = dict(model.named_parameters())

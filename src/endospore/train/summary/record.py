@@ -47,7 +47,7 @@ _open: weakref.WeakSet[SummaryRecord] = weakref.WeakSet()
 
 
 def listening() -> list[SummaryRecord]:
-    """The records of this process that take what a forward pass records."""
+    """The open records of this process that accept values from `ScalarSummary` and its like."""
     return [record for record in _open if record.listens]
 
 

@@ -23,7 +23,7 @@ class UnknownMetricError(UsageError, KeyError):
 
 
 def _accuracy(eval_type: Any = "classification") -> tm.Metric:
-    """A sample with several labels is right only if all are."""
+    """Accuracy. With several labels, a sample counts as right only if all of its labels are."""
     return classification(tm.ExactMatch if eval_type == "multilabel" else tm.Accuracy, eval_type)
 
 

@@ -1,9 +1,10 @@
-"""A fit's own checkpoints: their names when a save is made again, and the last one on a stop."""
+"""A fit's checkpoint files: stable names for repeated saves, the last one on a stop, and rescued ones."""
 
 from __future__ import annotations
 
 import contextlib
 import json
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from endospore.api.saving import save
 from endospore.integrations import trainer_export
 from endospore.integrations.lightning import export, hyperparameters
 from endospore.integrations.lightning.library import overrides, part, wrapped
-from endospore.integrations.trainer_job import TrainerSession
+from endospore.integrations.trainer_job import TrainerSession, say
 from endospore.pytorch.data.loaders import is_stateful
 from endospore.pytorch.patching import patch
 
@@ -27,10 +28,36 @@ def is_local(path: object) -> bool:
     return bool(path) and "://" not in str(path)
 
 
-class KnownCheckpoints:
-    """The checkpoints that exist as far as the state knows.
+def resume_rescued(trainer: Any, training: TrainerSession, chosen: Any, *, wants_last: bool) -> bool:
+    """If the fit should go on from a rescued checkpoint, copy its job state to where the job resumes it.
 
-    A file from work that a fault undid would have `ModelCheckpoint` add "-v1" to the name of its second save.
+    Lightning cannot load such a file, as the script's `on_load_checkpoint` would miss its entries.
+    `chosen` is the path that Lightning has selected, if any. Call this on rank 0, before the first step.
+    """
+    if chosen and not is_local(chosen):
+        return False
+    files = [Path(chosen)] if chosen else []
+    if wants_last:
+        folders = filter(is_local, [*(c.dirpath for c in model_checkpoints(trainer)), training.output])
+        files += [file for folder in folders for file in Path(folder).glob(f"{export.RESCUED}*")]
+    newest = max(filter(Path.exists, files), key=lambda file: file.stat().st_mtime_ns, default=None)
+    size = newest and trainer_export.saved_world_size(export.job_state_of(newest))
+    if newest is None or size is None:
+        return False
+    if size != training.job.world_size:
+        say(f"the state beside {newest} is not used, since only {size} workers can resume from it.")
+        return False
+    for step in export.job_state_of(newest).glob("step-*"):
+        shutil.copytree(step, partial := training.folder / ".rescued", dirs_exist_ok=True)
+        partial.rename(training.folder / step.name)
+    return True
+
+
+class KnownCheckpoints:
+    """The checkpoint paths that existed at the current step, as protected state.
+
+    While steps are redone, files from the undone steps count as absent. Otherwise `ModelCheckpoint` would add
+    "-v1" to their names.
     """
 
     def __init__(self, trainer: Any, training: TrainerSession) -> None:
@@ -45,7 +72,7 @@ class KnownCheckpoints:
         self.paths = [self._name(path) for path in json.loads(self._job.from_rank_0(listing) or "[]")]
 
     def _name(self, path: str) -> str:
-        """The same in each trial of a drill."""
+        """The path relative to the output folder, so that it is the same in each trial of a drill."""
         return str(path).removeprefix(self._home)
 
     @contextlib.contextmanager
@@ -57,7 +84,7 @@ class KnownCheckpoints:
             yield
 
     def _exists(self, stock: Callable[..., bool], keeper: Any, filepath: str, trainer: Any) -> bool:
-        """Lightning asks this only of a name that it will take if it is free."""
+        """Replaces `file_exists`. Lightning asks only just before it saves, so the name is recorded too."""
         is_known = self._name(filepath) in self.paths
         if not is_known:
             self.paths.append(self._name(filepath))
@@ -70,7 +97,7 @@ class KnownCheckpoints:
 
 
 class LastCheckpoint:
-    """What the exporter needs to know of a fit. The arguments name the job's objects, as in its `Recipe`."""
+    """Writes the recipe and template for a fit's last checkpoint. `names` are fields of `LightningRecipe`."""
 
     def __init__(self, trainer: Any, training: TrainerSession, **names: Any) -> None:
         keeper = min(model_checkpoints(trainer), key=lambda callback: not callback.save_last, default=None)
@@ -92,7 +119,7 @@ class LastCheckpoint:
             save(_constant_parts(trainer), self._template / export.CONSTANT_FILE, local=True)
 
     def on_stop(self) -> None:
-        """If the script has a say in its checkpoints, the workers write this one while they still can."""
+        """If the script has checkpoint hooks, have all ranks save through Lightning, to run them."""
         trainer, recipe = self._trainer, self._recipe
         module, base = trainer.lightning_module, part(self._trainer, ":LightningModule")
         if not (recipe.hooks or overrides(module, base, "on_save_checkpoint")):
@@ -110,6 +137,7 @@ class LastCheckpoint:
 
 
 def _hooks(trainer: Any) -> Iterator[str]:
+    """The names of the script's methods that add to a checkpoint and are needed to load it."""
     owners = [(trainer.lightning_module, part(trainer, ":LightningModule"))]
     for owner, base in owners + [(callback, part(trainer, ":Callback")) for callback in trainer.callbacks]:
         if overrides(owner, base, "on_save_checkpoint") and overrides(owner, base, "on_load_checkpoint"):
