@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from endospore.events import EventReader
-from endospore.report import read_history
+from endospore.report import read_run_log
 from tests.recovery.runs import Run, endospore_run, lose_the_head, torchrun, wait_for
 
 SCRIPT = Path(__file__).with_name("stock_hf.py")
@@ -61,7 +61,7 @@ def test_kills_anywhere_end_as_an_undisturbed_stock_run(tmp_path, stock, kind):
     assert [len({pid for _, pid in steps(tmp_path, rank)}) for rank in (0, 1)] == [3, 3]
     if kind != "fsdp":
         assert (recoveries[0]["source"], recoveries[0]["step"], recoveries[0]["steps_lost"]) == ("live", 2, 0)
-    assert read_history(tmp_path / "out").metrics["loss"].values
+    assert read_run_log(tmp_path / "out").metrics["loss"].values
     status = [sys.executable, "-m", "endospore", "status", "--json", tmp_path / "out"]
     assert json.loads(subprocess.check_output(status, timeout=60))["state"] == "finished"
 
