@@ -1,6 +1,6 @@
 """Checksums of live tensors, cheap enough to take at every step.
 
-Version counters miss writes through `.data`, batch norm's kernels, fused optimizers and CUDA graphs, so a
+Version counters miss writes by NumPy, batch norm's kernels, fused optimizers and CUDA graphs, so a
 fingerprint also reads content: a sample of each tensor, or in an audit all of it.
 """
 
@@ -18,6 +18,7 @@ from torch import nn
 from zlib_ng.zlib_ng import crc32
 
 from endospore.pytorch import devices
+from endospore.pytorch.state.data_writes import writes_by_id
 from endospore.pytorch.state.dtensor import is_dtensor, local_tensor
 from endospore.pytorch.state.readback import Later, Readback
 from endospore.pytorch.state.tensors import as_array
@@ -49,7 +50,7 @@ def plain_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 
 def checksum(tensor: torch.Tensor) -> int:
-    """Of every byte of this rank's part."""
+    """Return the CRC-32 of every byte of this rank's part of a tensor."""
     value = 0
     for part in plain_parts(tensor):
         value = _View(part).checksum(value)
@@ -81,7 +82,7 @@ class _View:
         return value
 
     def digest(self) -> list[torch.Tensor]:
-        """Of a tensor on a device: sums of its words, which wrap around, and the words that are left over."""
+        """For a tensor on a device, return wrapping sums of its words, and the words that are left over."""
         words = self.whole.view(self._word)
         rows = len(words) // _LANES if len(words) > 4 * _LANES else 0
         sums = [words[: rows * _LANES].view(rows, _LANES).sum(0, dtype=self._word)] if rows else []
@@ -150,7 +151,7 @@ class Fingerprint:
 
     @property
     def value(self) -> int:
-        """Equal on ranks that hold the same shards with the same content."""
+        """A checksum that is equal on ranks that hold the same shards with the same content."""
         return crc32(repr(self.parts).encode(), self._sample()) if self.is_audit else self._sample()
 
     @property
@@ -163,7 +164,7 @@ class Fingerprint:
         return self._layout.size
 
     def looks_unchanged(self, *, beside: bool = False) -> bool:
-        """By versions, addresses and the sample. Another thread may call this `beside` the training."""
+        """Compare versions, addresses and the sample. Another thread may call this `beside` a step."""
         with contextlib.ExitStack() as stack:
             for device in self._layout.samples if beside else ():
                 if device and device.type == "cuda":
@@ -223,10 +224,15 @@ def _places(parts: list[list[torch.Tensor]]) -> tuple[list[int], list[int]]:
 
 
 def _versions(groups: Groups) -> list[int]:
+    """Each tensor's count of in-place changes, those through `data` included where they are counted."""
+    tensors = [tensor for group in groups.values() for tensor in group]
     try:
-        return [tensor._version for tensors in groups.values() for tensor in tensors]
+        versions = [tensor._version for tensor in tensors]
     except RuntimeError:  # Inference tensors keep none.
-        return [0 if t.is_inference() else t._version for tensors in groups.values() for t in tensors]
+        versions = [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+    if unseen := writes_by_id():
+        return [version + unseen[id(tensor)] for version, tensor in zip(versions, tensors, strict=True)]
+    return versions
 
 
 def _shard_places(groups: Groups) -> Iterator[list[int]]:
