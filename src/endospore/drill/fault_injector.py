@@ -34,7 +34,7 @@ _SAVE_TIMEOUT_S = 600.0
 
 
 class FaultInjector:
-    """`strikes` are this rank's, and `run` is the folder that the drill gave to `job`."""
+    """Carries out this rank's `strikes`. `run` is the folder that the drill gave to `job`."""
 
     def __init__(self, site: Site, strikes: list[Strike], job: Job, run: Path) -> None:
         self._site, self._strikes, self._job, self._run = site, strikes, job, run
@@ -98,7 +98,7 @@ def _kill(*pids: int) -> None:
 
 
 def _spoil(tensors: list[torch.Tensor]) -> None:
-    """Through `data`, so that no version counter gives the damage away."""
+    """Overwrite the state through `data`, so that no version counter gives the damage away."""
     for tensor in tensors:
         if not tensor.is_sparse:
             training.local(tensor.detach()).data.fill_(math.nan)

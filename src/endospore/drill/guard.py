@@ -24,7 +24,7 @@ def real_runs_read_only(site: Path) -> contextlib.AbstractContextManager[None]:
 
 
 def _is_run(folder: Path) -> bool:
-    """Or the output folder of a stock trainer's run."""
+    """Whether a folder is a run's, or the output folder of a stock trainer's run."""
     names = FILE_NAME, ".endospore.lock"
     return any(
         all(os.access(at / name, os.F_OK) for name in names) for at in (folder, folder / TRAINER_FOLDER)

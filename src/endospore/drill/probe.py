@@ -81,7 +81,7 @@ class Probe(observer.Observer):
         self._injector.prepare(step)
 
     def leaving(self, step: Step) -> None:
-        """In a step with no update, the faults strike here."""
+        """Strike the faults that are still due at the end of a block, as in a step with no update."""
         self._strike("before-update")
         self._strike("after-update")
 

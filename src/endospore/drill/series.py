@@ -15,7 +15,7 @@ _LEAST_HANG_TIMEOUT_S = 4.0
 
 
 class Drill:
-    """Making one runs the clean trial. Each has a folder in `home`, whose checkpoints stay if `keeps`.
+    """Runs the clean trial when made. Trials have folders in `home`, with checkpoints if it `keeps`.
 
     Attributes:
         steps, world_size: Of the clean trial.

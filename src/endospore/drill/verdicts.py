@@ -57,7 +57,7 @@ class Divergence(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Unrepeatable(msgspec.Struct, frozen=True, kw_only=True):
-    """Two clean trials differ. `unseeded` has the global generators that may be why."""
+    """Says that two clean trials differ. `unseeded` has the global generators that may be why."""
 
     divergence: Divergence
     unseeded: list[str]
@@ -120,7 +120,7 @@ class Comparison:
         return any(name.partition(".")[0] in first.restored for first in firsts)
 
     def unseeded(self) -> list[str]:
-        """Those that the loop draws from, or all if it draws from none: the set-up may have."""
+        """Return the unseeded generators that the loop draws from, or all if it draws from none."""
         drawn = {
             name
             for seen in self._clean.values()
@@ -148,7 +148,7 @@ class Comparison:
         return found
 
     def _pairs(self, moment: Moment) -> Iterator[tuple[int, Observation, Observation]]:
-        """A worker that was killed may have left no observation of its last moment."""
+        """Pair the two trials' observations. A killed worker may have left none of its last moment."""
         for rank in sorted(self._clean):
             mine, theirs = self._clean[rank].get(moment), self._other.get(rank, {}).get(moment)
             if mine and theirs:

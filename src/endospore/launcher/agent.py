@@ -150,7 +150,7 @@ class _Launcher:
         self._follow()
 
     def _on_summons(self, info: m.RunInfo, own_address: str) -> None:
-        """This launcher was started anew at the endpoint, and its run has gone on without it."""
+        """Give up the lead and join the caller's run, unless this launcher has begun one of its own."""
         if isinstance(self.role, Head) and self.role.is_unused and info.run != self._node.info.run:
             remark(f"the run in {info.folder} is under way, so this launcher joins it")
             self._node.info, self._node.address = info, own_address
@@ -164,7 +164,7 @@ class _Launcher:
 
 
 def _claim_endpoint(rendezvous: Rendezvous) -> socket.socket | None:
-    """Unless the flags say who leads, it is the launcher that can listen at the endpoint."""
+    """Return a socket at the endpoint if this launcher is to lead, by its flags or by listening."""
     (host, port), must_lead = rendezvous.endpoint, rendezvous.is_head
     if must_lead is False:
         return None

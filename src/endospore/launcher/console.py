@@ -42,7 +42,7 @@ class Outlet:
 
     @property
     def is_full(self) -> bool:
-        """A reader that has stalled for `STALL_TIMEOUT_S` is not worth waiting for."""
+        """Whether writers should wait. They never do for a reader that has stalled for `STALL_TIMEOUT_S`."""
         return self._queued_bytes > BUFFER_BYTES and self.stalled_s < STALL_TIMEOUT_S
 
     def write(self, lines: bytes, *, urgent: bool = False) -> None:
@@ -141,7 +141,7 @@ class _OutletFile(io.RawIOBase):
 
 @contextlib.contextmanager
 def _as_text(outlet: Outlet) -> Iterator[io.TextIOWrapper[Any]]:
-    """It is left open, since a logging handler may have kept it."""
+    """Wrap an outlet as a text stream. That is left open, since a logging handler may have kept it."""
     text = io.TextIOWrapper(_OutletFile(outlet), errors="backslashreplace", line_buffering=True)
     try:
         yield text

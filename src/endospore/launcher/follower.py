@@ -24,7 +24,7 @@ from endospore.recovery.state.job_state import INHERITANCE_WAIT_S
 
 
 class Follower:
-    """When the connection to the head breaks, either the head is dead or this node is cut off.
+    """Obeys the head. When that connection breaks, the head is dead or this node is cut off.
 
     The head's lock tells which. The first launcher to get it calls `take_over`, and the others join that
     one with their workers alive. If the run has ended, or no head is found in time, they save what they can.

@@ -40,7 +40,7 @@ _DEATH_REPORT_S = 0.5  # For the report of a death to arrive after the errors th
 
 
 class Head:
-    """A run is a series of attempts. Each begins by starting all ranks, and ends by killing all workers.
+    """Leads a run as a series of attempts. Each starts all ranks, and ends by killing all workers.
 
     Args:
         endpoint: Where other launchers reach this one.
@@ -127,7 +127,10 @@ class Head:
         return True
 
     def _other_program(self, join: m.Join) -> str | None:
-        """The script is read anew, so that one edited on a shared disk keeps no replacement out."""
+        """Say how a node's program differs from ours, if it does.
+
+        The script is read anew, so that one edited on a shared disk keeps no replacement out.
+        """
         if join.program == (ours := self._config.program.identity()):
             return None
         return (
@@ -210,7 +213,7 @@ class Head:
 
     @property
     def _can_grow(self) -> bool:
-        """Only a job that saves can change its size without loss."""
+        """Whether the job is training and has a folder, without which a change of size would lose work."""
         return self._coordinator.state == "training" and self._coordinator.schedule.has_folder
 
     def _regroup(self) -> None:
@@ -269,7 +272,7 @@ class Head:
         return not self._is_passed_over
 
     def _take_lock(self, folder: str) -> None:
-        """From here on, the other launchers can take over."""
+        """Lock the run's folder as its head, and tell the nodes, which can then take over."""
         try:
             self._lead.begin(HeadLock(folder, self._node.info.run), self._membership)
         except CheckpointError as error:
@@ -285,7 +288,7 @@ class Head:
         self._nodes.clear()
 
     def _resume(self, takeover: Takeover) -> None:
-        """The nodes are back. Go on with their workers, and count the other ranks as dead."""
+        """Finish a takeover: go on with the workers that are back, and count the other ranks as dead."""
         survivors = takeover.rebuild(self._membership.placement, self._store, self._server)
         self._takeover, self._attempt, self._working = None, 1, survivors
         self._running = self._in_job = self._spares_are_due = True
@@ -329,7 +332,7 @@ class Head:
                 self._nodes[slot.node](m.Clear(patience_s))
 
     def _on_worker_end(self, ended: m.Ended) -> None:
-        """A script that returns, exits or raises is not run again. Any other end is a fault."""
+        """Act on a worker's end. A script that returns, exits or raises is not run again."""
         rank, status, outcome = ended.rank, ended.status, ended.outcome
         if outcome and outcome.problem:
             self._script_failed(f"rank {rank} {outcome.problem}")
@@ -350,14 +353,14 @@ class Head:
                 self._report_death([rank], output.describe_end(status))
 
     def _report_death(self, ranks: list[int], cause: str) -> None:
-        """Outside a job, a fresh worker cannot join ranks that have already met."""
+        """Tell the coordinator. Outside a job, ranks that have already met must all restart."""
         alone = self._coordinator.job_is_open or not (self._statuses or self._store.has_group())
         self._server.died(ranks, cause, alone=alone)
 
     # Events.
 
     def _hear_event(self, event: Event) -> None:
-        """Most steps call for nothing, and waking up for them would take a core from the workers."""
+        """Hand an event to the main loop. Most steps are left out, as waking it takes a worker's core."""
         if not isinstance(event, kinds.StepEvent) or self._spares_are_due:
             self._loop.soon(self._notice, event)
 
@@ -413,7 +416,7 @@ class Head:
             self._loop.after(_DEATH_REPORT_S, unless_restarted)
 
     def _fail(self, reason: str, *, stopping: bool = False) -> None:
-        """A job that is `stopping` can be resumed, since its snapshots are saved."""
+        """End the run after a last breath. One that was `stopping` exits as resumable."""
         if not (self._ending or self._finished):
             self._server.log("abort", step=self._coordinator.schedule.committed, reason=reason)
             self._end(RESUME_ME if stopping and self._folder else 1, reason)

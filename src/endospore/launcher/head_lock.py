@@ -36,7 +36,7 @@ class HeadRecord(msgspec.Struct, frozen=True):
 
 
 class HeadLock:
-    """A free lock shows that the head is dead. The records decide who leads, even where locks fail.
+    """The head's lock, which shows that it lives, and the records, which decide who leads.
 
     They are numbered files, and each can be created only once. So of two launchers that have read the same
     record only one writes the next, and a head that was passed over finds that out before it acts.
@@ -67,7 +67,7 @@ class HeadLock:
             raise self._passed_over()
 
     def write(self, record: HeadRecord) -> None:
-        """Raises as `check` does."""
+        """Add the next record. Raises `LockedError` if another launcher has written it first."""
         self.check()
         if not (self.home / self._name(self._number + 1)).create_once(msgspec.json.encode(record)):
             raise self._passed_over()

@@ -39,7 +39,7 @@ _KILL_TIMEOUT_S = 60.0
 
 
 class Node:
-    """Workers are kept by their local rank.
+    """Owns this host's workers, which it keeps by their local rank.
 
     Attributes:
         report: Where reports go.
@@ -247,7 +247,7 @@ class Node:
         return {"MASTER_ADDR": self._assignment.host, "MASTER_PORT": str(self._assignment.store_port)}
 
     def _interface_variables(self) -> dict[str, str]:
-        """Left alone, gloo listens where the host's name points, which other nodes often cannot reach."""
+        """Name gloo's interface. Left alone it listens at the host's name, often out of reach."""
         interface = linux.interface_of(self.placement.nodes[self._index].address[0])
         names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if interface == "lo" else ("GLOO_SOCKET_IFNAME",)
         return {name: interface for name in names if interface and name not in os.environ}

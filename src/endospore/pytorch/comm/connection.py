@@ -23,7 +23,7 @@ _UNUSED_TAG = (1 << 31) - 1
 
 
 class Connection:
-    """Neither backend's handshake can be given up. A thread makes it, so that a cut frees all who wait.
+    """Connects one backend on a thread, so that a cut frees all who wait for the handshake.
 
     Args:
         open_store: Gives a new client of the job's store, in which `prefix` is this connection's alone.
@@ -101,7 +101,7 @@ class Connection:
         return bool(self.device) and self.backend is not None
 
     def abort(self) -> None:
-        """NCCL frees what a call in progress uses, so that call may end first, unless it waits for a peer."""
+        """Abort NCCL's operations, once a call in progress has ended or is seen to wait for a peer."""
         if self._in_use.acquire(timeout=_CALL_TIMEOUT_S):
             self._in_use.release()
         with contextlib.suppress(RuntimeError):

@@ -93,7 +93,7 @@ class DeviceQueue:
         return list(latest.values())
 
     def end(self) -> None:
-        """The generation has failed. Call before any abort. This does not call CUDA, which could block."""
+        """Note that the generation has failed. Call before any abort. This does not call CUDA."""
         with self._lock:
             self._ended.set()
             self._latest, self.waiting = {}, False

@@ -102,7 +102,7 @@ class _Backend:
         return self._name
 
     def supports_tensor_alloc(self, device: torch.device) -> bool:
-        """Memory from a communicator's allocator would go with it."""
+        """Always False, since memory from a communicator's allocator would be freed with it."""
         return False
 
 
@@ -136,7 +136,7 @@ class PermanentGroup(dist.ProcessGroup):
         self.spec = self.manager.set_timeout(self.spec, timeout)
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
-        """A rank that does not come in time is a fault, which the job looks into."""
+        """Run a barrier with a timeout. A rank that is late is a fault, which the job looks into."""
         self.barrier(dist.BarrierOptions()).wait(timeout or self.spec.timeout)
 
     def getGroupName(self) -> str:
@@ -158,7 +158,7 @@ class PermanentGroup(dist.ProcessGroup):
         return _Backend(self, device)
 
     def submit(self, collective: Collective) -> Work | None:
-        """Returns None for an operation that has joined a batch, which has one `Work` for all."""
+        """Route an operation. Returns None if it has joined a batch, which has one `Work` for all."""
         nccl.refuse_capture(collective)
         collective.from_script = True
         if task := self.manager.task:
@@ -200,7 +200,7 @@ class PermanentGroup(dist.ProcessGroup):
 
 
 def forget_batches() -> None:
-    """Drop those that an exception left open. They would swallow every later collective of their group."""
+    """Drop coalescing batches that an exception left open. They would swallow later collectives."""
     c10d._world.pg_coalesce_state.clear()
     for group in c10d._world.pg_map:
         if isinstance(group, PermanentGroup):
@@ -240,7 +240,7 @@ def _method(name: str) -> Callable[..., Work | None]:
 
 
 def _move_barrier_to_host(options: Any, spec: GroupSpec) -> None:
-    """NCCL's barrier has no tensor to be followed by. Like it, ours waits for the device too."""
+    """Run a barrier on gloo, after a wait for the device. NCCL's has no tensor to follow."""
     if (options.device_ids or spec.backend == "nccl") and torch.cuda.is_initialized():
         torch.cuda.current_stream().synchronize()
     options.device, options.device_ids = torch.device("cpu"), []
@@ -282,7 +282,7 @@ def choose_backend(requested: str | None) -> str:
 
 
 def choose_device(backend: str, local_rank: int) -> torch.device:
-    """A scheduler may show each worker one GPU, as `srun --gpus-per-task=1` does. See `claim_device`."""
+    """Return this worker's device. One that sees a single GPU takes it; see `claim_device`."""
     if backend != "nccl":
         return torch.device("cpu")
     count = torch.cuda.device_count()

@@ -95,7 +95,7 @@ class Work(dist.Work):
         return True
 
     def exception(self) -> None:
-        """A failure is the job's to deal with."""
+        """Return None: a failure is the job's to deal with, and never the script's."""
 
     def source_rank(self) -> int:
         return self._source_rank()
@@ -206,7 +206,7 @@ class CommManager:
         self._pool.remove(spec, finish)
 
     def set_timeout(self, spec: GroupSpec, timeout: timedelta) -> GroupSpec:
-        """Returns the group's new description."""
+        """Change a group's timeout, and return its new description."""
         self._pool.set_timeout(spec := replace(spec, timeout=timeout))
         return spec
 
@@ -214,16 +214,16 @@ class CommManager:
 
     @property
     def task(self) -> Task | None:
-        """The one that this thread is running."""
+        """The background task that this thread is running, if any."""
         return getattr(self._on_thread, "task", None)
 
     @property
     def has_open_task(self) -> bool:
-        """Whether one is running or was cut short. The state is then none to return to: it would be lost."""
+        """Whether a background task is running or was cut short. A rollback to here would lose it."""
         return any(task.was_cut or not task.ended.is_set() for task in self._tasks)
 
     def begin_task(self, spec: GroupSpec) -> Task:
-        """Every member of the group calls this, in the same order."""
+        """Open a background task on a group. Every member calls this, in the same order."""
         count = self._tasks_begun[spec.name] = self._tasks_begun.get(spec.name, 0) + 1
         task = Task(self, replace(spec, name=f"{spec.name}/task-{count}", backend="gloo", options=None))
         self._tasks = [*(old for old in self._tasks if old.was_cut or not old.ended.is_set()), task]
@@ -231,7 +231,7 @@ class CommManager:
         return task
 
     def finish_tasks(self) -> bool:
-        """Wait for them to end. Returns False if a fault has cut one short in this generation."""
+        """Wait for the background tasks. Returns False if a fault has cut one short in this generation."""
         for task in self._tasks:
             task.ended.wait(self.world.timeout.total_seconds())
         return not self.has_open_task
@@ -280,7 +280,7 @@ class CommManager:
             self._pool.retire(communicators, find_busy, lambda: _abandon(works))
 
     def idle_groups(self) -> list[Traffic]:
-        """Those that a failed generation has left connected, with all of this rank's operations finished."""
+        """The groups that a failed generation left connected, with this rank's operations finished."""
         return self._pool.idle()
 
     def await_handshakes(self) -> None:
@@ -359,7 +359,7 @@ class CommManager:
             self.wait_on_stream(latest, block=True)
 
     def wait_on_stream(self, operations: Sequence[Queued], *, block: bool) -> None:
-        """An aborted operation is waited for too, since its kernel writes until it ends."""
+        """Have the current stream wait for operations, aborted ones too, whose kernels still write."""
         generation = self.generation
         try:
             for operation in operations:
@@ -378,7 +378,7 @@ class CommManager:
                 work.waiter.start()
 
     def _look_for_errors(self) -> None:
-        """A broken link kills no process, so no interrupt would come to end the kernels that wait on it."""
+        """Fail the generation if NCCL has an error. A broken link kills no process, so none else would."""
         with self._lock:
             for communicator in self._pool.all():
                 if communicator.has_failed:

@@ -29,7 +29,7 @@ _IN_FLIGHT = (
 
 @contextlib.contextmanager
 def restartable_pipelines(board: CommManager) -> Iterator[None]:
-    """In a schedule's first step the stages tell each other their shapes, as a replacement's would alone.
+    """Have pipeline stages exchange their shapes again after each fault, as a replacement does.
 
     So all of them do that again in each generation, and its trial run must leave no trace.
     """

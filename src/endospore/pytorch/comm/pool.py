@@ -168,7 +168,7 @@ class CommunicatorPool:
                 communicator.reconnect(store, device)
 
     def _free(self, communicator: Communicator, finish: Callable[[], None]) -> None:
-        """Until it is taken off the list, a fault cuts it like any other."""
+        """Free a removed group's communicator once its work is done. Until then a fault still cuts it."""
         finish()
         communicator.shut_down()
         with self._lock:

@@ -137,7 +137,7 @@ class _Prefetcher(Generic[T]):
         raise self._end
 
     def _adopted(self, item: T) -> T:
-        """The side stream owns the memory, and must not reuse it while the caller's stream reads it."""
+        """Hand a batch to the caller's stream, so that the side stream does not reuse its memory early."""
         if self._stream is not None:
             for tensor in tensors_in(item):
                 tensor.record_stream(torch.cuda.current_stream(self._device))

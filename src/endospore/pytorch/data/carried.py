@@ -17,7 +17,7 @@ from endospore.pytorch.state import generators
 
 
 class Pool(msgspec.Struct):
-    """Persistent workers. `epoch` is the one that their copy of the dataset was set to, if that is known."""
+    """The state of persistent workers. `epoch` is the one their dataset was set to, if that is known."""
 
     seed: int | None = None
     states: list[bytes] = []
@@ -63,7 +63,7 @@ class Tracker:
             generators.set_state(generator, carried.generators.get(path))
 
     def forget_workers(self) -> None:
-        """Their state has moved on within a pass, so that the next `capture` has to ask."""
+        """Drop the workers' known state, which has moved on, so that the next `capture` asks them."""
         self._activity = self._activity and ()
 
     def _restore_pool(self, loader: DataLoader[Any], pool: Pool | None) -> None:
@@ -82,7 +82,7 @@ _claimed: weakref.WeakValueDictionary[int, Tracker] = weakref.WeakValueDictionar
 
 
 def claim(loader: object) -> Tracker:
-    """For an owner that stores the loader's state itself. Meanwhile a job leaves the loader alone."""
+    """Have the job leave the loader alone, for an owner that stores its state itself."""
     _claimed[id(loader)] = tracker = Tracker(loader)
     return tracker
 
@@ -116,7 +116,7 @@ class LoaderStates:
 
     @contextlib.contextmanager
     def in_use(self, parts: list[object]) -> Iterator[None]:
-        """Leave these out, since a cursor has their state."""
+        """Leave these loaders out of `capture`, since a cursor has their state."""
         self._in_use, self._captured = set(map(id, parts)), None
         try:
             yield

@@ -304,7 +304,7 @@ class _StartWorker:
 
 
 def _end_when_the_loader_says() -> None:
-    """A scheduler sends SIGTERM to every process. Dying of it would fail the job before it has saved."""
+    """Make a loader's worker ignore a scheduler's SIGTERM, so that the job can save first."""
     while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
         pass
     os._exit(0)

@@ -126,7 +126,7 @@ def get_state(generator: Generator) -> Any:
 
 
 def _legacy_state(generator: np.random.RandomState) -> Any:
-    """NumPy takes 40 microseconds to tell this, so the last answer serves while the twister has not moved.
+    """Return a `RandomState`'s state. That is slow, so the last answer serves until it draws.
 
     With no normal number in hand, any draw moves it.
     """
@@ -141,7 +141,7 @@ def _legacy_state(generator: np.random.RandomState) -> Any:
 
 
 def set_state(generator: Generator, state: Any) -> None:
-    """None, or the state of another kind of generator, changes nothing."""
+    """Set a generator's state. None, or the state of another kind of generator, changes nothing."""
     global _last_legacy
     if isinstance(generator, torch.Generator):
         if isinstance(state, bytes):

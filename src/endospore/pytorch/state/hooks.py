@@ -81,7 +81,7 @@ def _has_users_hook(module: nn.Module) -> bool:
 def try_load(
     module: nn.Module, state: Mapping[str, Any], versions: Any, *, outermost: bool
 ) -> TrialLoad | None:
-    """The best that the module makes of a state, or None if it refuses it or cannot be copied.
+    """Load a state into a copy with no memory. Returns None if it refuses, or cannot be copied.
 
     `versions` is its state dict's `_metadata`. torch calls `load_state_dict` of the `outermost` only.
     """

@@ -35,7 +35,7 @@ def _is(value: object, *names: str) -> bool:
 
 
 def plain_optimizer(optimizer: Optimizer) -> Optimizer:
-    """The one inside, which has the state and whose hooks run."""
+    """Return the optimizer inside a library's wrapper, which has the state and whose hooks run."""
     return plain_optimizer(optimizer.optimizer) if _is(optimizer, *_OPTIMIZERS) else optimizer  # type: ignore[attr-defined]
 
 
@@ -50,7 +50,7 @@ def pass_counter(loader: object) -> str | None:
 
 
 def has_state(value: Any) -> bool:
-    """Whether `with_state` would stand in for it."""
+    """Whether this is an object for which `with_state` returns a stand-in."""
     is_scaling = _is(value, "fabric.Fabric") and getattr(value.strategy.precision, "scaler", None) is not None
     return is_scaling or _is(value, "accelerate.Accelerator", *_PASS_COUNTERS)
 

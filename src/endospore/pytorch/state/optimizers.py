@@ -30,7 +30,7 @@ _STATE_KEYS = {
 
 
 def parameters(optimizer: Optimizer) -> list[torch.Tensor]:
-    """In the order that numbers them in a state dict."""
+    """List an optimizer's parameters, in the order that numbers them in its state dict."""
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
@@ -122,7 +122,7 @@ def others_state(module: str, name: str) -> set[str]:
 
 
 def ignored(optimizer: Optimizer, extra: Mapping[str, Any]) -> list[str]:
-    """Those entries beside `state` and `param_groups` that `load_state_dict` would drop."""
+    """The entries beside `state` and `param_groups` that `load_state_dict` would drop."""
     if not extra or type(optimizer).load_state_dict is not Optimizer.load_state_dict:
         return []
     if optimizer._optimizer_load_state_dict_pre_hooks:
@@ -182,7 +182,7 @@ def allocate_state(optimizer: Optimizer) -> None:
 
 
 def install(optimizer: Optimizer, packed: dict[str, Any]) -> None:
-    """`load_state_dict`, less its habit of casting state and mangling strings."""
+    """Load a state dict as `load_state_dict` does, but with no casting of state or mangling of strings."""
     exact = {key: dict(state) for key, state in packed["state"].items() if isinstance(state, dict)}
     holder = state_holder(optimizer)
     if holder is not optimizer:

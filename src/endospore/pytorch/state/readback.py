@@ -46,14 +46,14 @@ class Readback:
 
     @classmethod
     def now(cls, ask: Callable[[Readback], Later[T]]) -> T:
-        """Wait for an answer."""
+        """Run `ask` with a new readback, wait for the device, and return its answer."""
         answer = ask(readback := cls())
         readback.start()
         readback.wait()
         return answer()
 
     def add(self, tensor: torch.Tensor) -> Later[torch.Tensor]:
-        """The tensor must stay as it is until `start`."""
+        """Ask for a copy of a tensor, which must stay as it is until `start`."""
         self.is_needed, shape, numel = True, tensor.shape, tensor.numel()
         key = (tensor.device, tensor.dtype) if tensor.nbytes <= _JOINED_BYTES else len(self._groups)
         self._groups.setdefault(key, []).append(tensor.detach().resolve_conj().resolve_neg())

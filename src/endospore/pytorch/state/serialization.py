@@ -31,7 +31,7 @@ class TooLargeError(Exception):
 def pack(
     value: Any, name: str = "value", most_bytes: int | None = None, readback: Readback | None = None
 ) -> bytes:
-    """Equal values give equal bytes. `name` is what an error calls the value.
+    """Encode a state, with equal bytes for equal values. `name` is what an error calls it.
 
     With a `readback`, a value with tensors on a device gives a placeholder.
 

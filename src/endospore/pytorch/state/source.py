@@ -52,7 +52,7 @@ class TorchSource(LiveSource):
 
     @property
     def cuda_device(self) -> torch.device | None:
-        """One that some of the tensors are on."""
+        """A CUDA device that some of the tensors are on, if there is one."""
         return next(iter(self._ready), None)
 
     def copy_to_host(self, readback: Readback) -> Later[MemorySource] | None:
@@ -128,12 +128,15 @@ class TorchSource(LiveSource):
 
 @cache
 def _watch_fused_updates() -> None:
-    """Fused kernels raise no tensor's version. Raising it for them would make autograd refuse more."""
+    """Hook fused optimizers, whose kernels raise no tensor's version.
+
+    Raising it for them would make autograd refuse more.
+    """
     register_optimizer_step_pre_hook(_put_last_hook)
 
 
 def _put_last_hook(optimizer: Optimizer, *_: object) -> None:
-    """An update begins only after all hooks, since any of them may wait for a copy to end."""
+    """Put our hook last, since an update begins only after all hooks, and any may wait for a copy."""
     if not torch.compiler.is_compiling() and any(group.get("fused") for group in optimizer.param_groups):
         hooks: Any = optimizer._optimizer_step_pre_hooks
         hooks[-1] = _note_update
@@ -147,7 +150,7 @@ def _note_update(optimizer: Optimizer, *_: object) -> None:
 
 
 def _addresses(optimizer: Optimizer) -> set[int]:
-    """Of the tensors that an update writes."""
+    """Return the addresses of the tensors that an optimizer's update writes."""
     trained = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
     state = [t for p in trained for t in list(optimizer.state.get(p, {}).values()) if torch.is_tensor(t)]
     return {(local_tensor(t) if is_dtensor(t) else t).data_ptr() for t in trained + state} - {0}

@@ -124,7 +124,7 @@ def copy_scaler(scaler: Any, readback: Readback) -> Later[object]:
 
 
 def _with_small_ones_joined(tensors: Iterable[torch.Tensor | None]) -> Iterator[torch.Tensor]:
-    """Calling an operator costs more than copying a small tensor."""
+    """Yield the tensors, with the small ones as one, which costs less than a call for each."""
     small = []
     for tensor in tensors:
         if tensor is None:
@@ -178,7 +178,7 @@ def undoing_first_steps() -> Iterator[list[Optimizer]]:
 
 
 def refusing_captured_updates() -> contextlib.AbstractContextManager[object]:
-    """A CUDA graph's replay calls no hook, so an update inside one would not wait at the gate."""
+    """Refuse an optimizer's step in a CUDA graph, whose replays would not wait at the gate."""
 
     def refuse(optimizer: Optimizer, *_: object) -> None:
         if torch.compiler.is_compiling() or not torch.cuda.is_initialized():
@@ -194,13 +194,13 @@ def refusing_captured_updates() -> contextlib.AbstractContextManager[object]:
 
 
 def drop_gradients(optimizer: Optimizer) -> None:
-    """With no gradients, an optimizer's step changes nothing."""
+    """Set an optimizer's gradients to None, so that its step changes nothing."""
     for parameter in optimizers.parameters(optimizer):
         parameter.grad = None
 
 
 def reshard(values: Iterable[object]) -> None:
-    """A forward pass with no backward leaves FSDP's root with gathered parameters in place of its own."""
+    """Give FSDP's modules their own parameters back, which a forward with no backward leaves gathered."""
     for module in (module for value in values if isinstance(value, nn.Module) for module in value.modules()):
         if hasattr(module, "_get_fsdp_state"):
             cast(Any, module).reshard()
@@ -213,7 +213,7 @@ def _reset_fsdp(module: Any) -> None:
 
 
 def device_responds() -> bool:
-    """After some errors a CUDA context fails every call, and only a new process helps."""
+    """Whether the CUDA context still works. After some errors only a new process helps."""
     try:
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()

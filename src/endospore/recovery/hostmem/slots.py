@@ -27,13 +27,13 @@ _CHUNK_BYTES = 1 << 20
 
 
 class ReadableSlots(Protocol):
-    """A slot that was being written when its worker died, or that is damaged, reads as empty."""
+    """Reads slots. One that was being written when its worker died, or is damaged, reads as empty."""
 
     def get(self, slot: int) -> bytes | None: ...
 
 
 class SlotStore(ReadableSlots, Protocol):
-    """When `put` or `clear` returns, the change outlives this process."""
+    """Writes slots. When `put` or `clear` returns, the change outlives this process."""
 
     def put(self, slot: int, data: bytes) -> None: ...
     def clear(self, slot: int) -> None: ...

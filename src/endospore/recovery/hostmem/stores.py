@@ -38,7 +38,7 @@ class RankStores:
 def open_stores(
     stack: contextlib.ExitStack, environment: Environment, ordinal: int, store: Store
 ) -> RankStores:
-    """Every rank calls this. The launcher's memory serves only a script's first job."""
+    """Open this rank's stores. Every rank calls this. The launcher's memory serves only a first job."""
     launch, rank, ranks = environment.launch, environment.rank, range(environment.size)
     first = rank - environment.local_rank
     if launch is None or ordinal:

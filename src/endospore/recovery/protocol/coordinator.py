@@ -121,7 +121,7 @@ class Coordinator(RunState):
         self.await_workers()
 
     def left(self, rank: int, now: float) -> list[Action]:
-        """A worker ended with status 0."""
+        """Take note that a worker has ended with status 0."""
         self.now = now
         joining.on_exit(self, rank)
         return self._flush()
@@ -132,7 +132,7 @@ class Coordinator(RunState):
         return self._flush()
 
     def overslept(self, now: float) -> None:
-        """The clock ran on while the coordinator did not, so silence up to now proves nothing."""
+        """Count no silence up to now against any rank, since the coordinator itself was not running."""
         self.watchdog.excuse_all(now)
 
     def tick(self, now: float) -> list[Action]:

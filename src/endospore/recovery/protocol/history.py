@@ -11,7 +11,7 @@ from endospore.recovery.protocol.planning import RecoveryRound
 
 
 class FaultHistory:
-    """It outlasts restarts of the workers.
+    """Counts faults over a whole run, across restarts of the workers.
 
     Attributes:
         attempts: For each step, how often it has failed with no worker lost.
@@ -52,7 +52,9 @@ class FaultHistory:
         return (now - self._began) / self._rollbacks if self._rollbacks else math.inf
 
     def retry_with_variables(self, recovery: RecoveryRound, step: int) -> list[int]:
-        """A script may set a flag as it calls a step bad, so as to pass the next time.
+        """Return the ranks that are to run a bad step again with their variables as it left them.
+
+        A script may set a flag as it calls a step bad, so as to pass the next time.
 
         The first retry puts every variable back. If the step fails again, these ranks get one more try with
         their variables as it left them, before the data is blamed.

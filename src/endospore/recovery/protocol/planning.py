@@ -59,7 +59,7 @@ class RecoveryRound:
 
     @property
     def is_final(self) -> bool:
-        """These workers will not train again, so a dead one is not replaced."""
+        """Whether these workers will not train again, so that a dead one is not replaced."""
         return bool(self.give_up) or self.regrouping or self.writers is not None
 
     @property
@@ -130,7 +130,10 @@ def groups_to_keep(halts: Halts) -> dict[tuple[int, ...], list[int]]:
 
 
 def _from_replicas(halts: Halts, replicas: Sequence[int]) -> RecoveryPlan | None:
-    """Each rank needs its own record of one boundary, and bulk state that matches it by content."""
+    """Plan a recovery from live state, or return None if some rank has no donor.
+
+    Each rank needs its own record of one boundary, and bulk state that matches it by content.
+    """
     point = max((halt.at for halt in halts.values() if halt.at), default=None)
     if point is None:
         return None

@@ -12,7 +12,7 @@ _CONTENT = (1 << 32) - 1  # A fingerprint's other bits only part ranks whose sta
 
 
 class ReplicaSets:
-    """Ranks are replicas until their fingerprints differ at one boundary after the first step.
+    """Groups ranks into replicas. They stay so until their fingerprints differ after the first step.
 
     Attributes:
         lowest: For each rank, the lowest of its replicas.
@@ -55,7 +55,7 @@ class ReplicaSets:
         return f"ranks {low} and {rank} differ in {', '.join(names) or 'weights or optimizer state'}"
 
     def start_over(self, votes: Tally) -> None:
-        """Take the audit after step 1. An average may begin from each rank's own seed, and agree now."""
+        """Group the ranks anew by the audit after step 1, when an average with its own seed may agree."""
         self.assume(votes.fingerprints)
 
     def assume(self, keys: Sequence[Hashable]) -> None:
@@ -63,7 +63,7 @@ class ReplicaSets:
         self.lowest = self._before = _partition(keys)
 
     def undo_split(self) -> None:
-        """The last difference was damage, which is being repaired."""
+        """Take back the last split, which came of damage that is being repaired."""
         self.lowest = self._before
 
     def on_hosts(self) -> list[Replicas]:

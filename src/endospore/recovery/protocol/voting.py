@@ -30,7 +30,7 @@ def on_votes(run: RunState, group: n.AlikeVotes) -> None:
 
 
 def on_heartbeat(run: RunState, rank: int, beat: m.Heartbeat) -> None:
-    """A rank with more batches than another never comes to its vote, so only a heartbeat shows that."""
+    """End the job if a heartbeat shows that a rank has more batches than those that have voted."""
     votes = run.workers.votes
     if not (votes.common and beat.toward and beat.generation == run.generation) or rank in votes:
         return
@@ -109,7 +109,7 @@ def _examine(run: RunState, votes: Tally) -> bool:
 
 
 def _note_snapshots(run: RunState, votes: Tally, point: m.Point, *, parted: bool) -> None:
-    """A snapshot is kept once every rank has sealed it, unless replicas that split it were not equal."""
+    """Mark a snapshot as kept once every rank has sealed it, unless its replicas had differed."""
     schedule, taken = run.schedule, votes.common[0].snapshot
     schedule.sealing = any(vote.sealing for vote in votes.common)
     if parted:
@@ -153,7 +153,7 @@ def _affordable_snapshot_interval(run: RunState, votes: Tally) -> int:
 
 
 def _on_ready(run: RunState, votes: Tally) -> m.Orders:
-    """Every rank has its state and its place in the data, so the next step begins."""
+    """Log the restore that every rank has finished, and return the orders for its boundary."""
     workers, point, schedule = run.workers, votes[0].point, run.schedule
     plan = workers.plan
     assert plan is not None

@@ -36,7 +36,7 @@ class Pulse:
 
 
 class Watchdog:
-    """A hang needs evidence: others wait for the rank, or the long deadline has passed.
+    """Names a rank as hung only on evidence: others wait for it, or the long deadline has passed.
 
     What it has learnt of the steps' lengths outlasts a restart of the workers.
 
@@ -71,7 +71,7 @@ class Watchdog:
         self._steps_s.append(duration_s)
 
     def note_eviction(self) -> None:
-        """What looked like a hang may be a step that is always slow. Do not kill its worker for ever."""
+        """Double the timeout, in case what looked like a hang is a step that is always slow."""
         self._least_s = 2 * self.timeout_s
 
     def note_progress(self, now: float) -> None:
@@ -98,7 +98,7 @@ class Watchdog:
         self._note(rank, Pulse.after(self._pulses.get(rank), beat, now))
 
     def hear_relayed(self, heard: Heard, now: float) -> None:
-        """A heartbeat that its node has kept for less than an interval counts as new: none is missing."""
+        """Take a heartbeat that its node has held. One held for less than an interval counts as new."""
         late_s = max(0.0, heard.age_s - BEAT_INTERVAL_S)
         pulse = Pulse.after(self._pulses.get(heard.rank), heard.beat, now - late_s)
         pulse.since, pulse.moved = now - heard.same_work_s, now - heard.same_collectives_s
@@ -167,7 +167,7 @@ class Watchdog:
         return {last: f"all ranks have waited for {stalled_s:.1f} s, and it is furthest behind"}
 
     def _silence_allowed_s(self, pulse: Pulse, timeout_s: float) -> float:
-        """Long work outside a step may hold the interpreter lock, and so hold up heartbeats."""
+        """How long a rank may send no heartbeat. Work outside a step may hold the GIL for long."""
         if pulse.beat.allowed_s is None or self._fixed_s is not None:
             return timeout_s
         return max(timeout_s, pulse.beat.allowed_s / 10)

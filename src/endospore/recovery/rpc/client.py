@@ -183,7 +183,10 @@ class CoordinatorClient:
     def _find_rank_zero(
         self, environment: Environment, store: dist.Store, key: str
     ) -> tuple[Channel[_Incoming], _Address]:
-        """torchrun can keep its store over a restart, so an address in it may be a dead attempt's."""
+        """Host the coordinator on rank 0, and connect to it.
+
+        torchrun can keep its store over a restart, so an address there may be a dead attempt's.
+        """
         if environment.rank == 0:
             one_host = os.environ.get("LOCAL_WORLD_SIZE") == str(environment.size)
             host, token = (
@@ -226,7 +229,7 @@ def _hang_up_on(host: str, port: int) -> None:
 
 
 def _close_in_child() -> None:
-    """A loader's forked workers must not keep a dead rank's connection open."""
+    """Close the channels in a forked loader, which would keep a dead rank's connection open."""
     for channel in list(_channels):
         channel.socket.close()
 

@@ -20,7 +20,7 @@ HOST = "127.0.0.1"
 
 
 class Relay:
-    """To `size` workers, it is the coordinator at `HOST` and `port`. Any thread may call its methods.
+    """Stands in for the coordinator to a node's `size` workers, at `HOST` and `port`. Thread-safe.
 
     It makes up no heartbeat, so they notice the coordinator's silence, and it closes when that does.
     """
@@ -70,7 +70,7 @@ class Relay:
             self._pass_on(self._gatherer.tick(now))
 
     def _hear_worker(self, channel: Channel[Any], message: m.FromWorker) -> None:
-        """A dead worker's messages may be read after its replacement's, and are then dropped."""
+        """Pass a message on, unless it is from a worker whose replacement has said hello."""
         if isinstance(message, m.Hello) and message.incarnation >= self._newest.get(message.rank, (0,))[0]:
             self._ranks[channel], self._newest[message.rank] = message.rank, (message.incarnation, channel)
             self._admitted.pop(message.rank, None)

@@ -315,7 +315,7 @@ class Server:
                 self._on_action(action)
 
     def _enter_folder(self, folder: str | None) -> None:
-        """Rank 0 or the head has locked the folder by now, so the log and the socket are this job's."""
+        """Start the event log and the control socket in a folder that rank 0 or the head has locked."""
         if folder == self.folder and self._backlog is None:
             return
         self._leave_folder()

@@ -39,7 +39,7 @@ _log = logging.getLogger("endospore")
 
 
 class Boundaries:
-    """One rank's boundaries.
+    """Records this rank's state at each loop head, and restores it after a fault.
 
     Attributes:
         record: Of the boundary that the live state last came from.
@@ -80,7 +80,10 @@ class Boundaries:
     def _take(
         self, point: m.Point, position: Position, readback: Readback, *, thorough: bool, audit: bool
     ) -> tuple[Later[Record], Fingerprint]:
-        """Unless the record is `thorough` or for a save, this does not wait for a device."""
+        """Return a function that gives the boundary's record, and the bulk state's fingerprint.
+
+        Unless the record is `thorough` or for a save, this does not wait for a device.
+        """
         worker, registry = self._session.worker, self._registry
         is_epoch_head, thorough = position.epoch >= 0 and position.inner < 0, thorough or worker.orders.save
         if waits := thorough or is_epoch_head:
@@ -134,14 +137,16 @@ class Boundaries:
                 session.readbacks.join()
 
     def void(self, fault: m.LocalFault | None) -> None:
-        """The last update turns out to be bad, so nothing after it may be kept. Any thread may call this."""
+        """Mark the last update as bad, so that no later record or snapshot is kept. Thread-safe."""
         worker, comm = self._session.worker, self._session.comm
         self._is_void = self._registry.damaged = True
         worker.fault = worker.fault or fault
         comm.fail(comm.generation)
 
     def note_break(self, position: Position | None) -> m.Point | None:
-        """Keep the state as a `break` leaves it. With no `position`, keep the last boundary if intact.
+        """Snapshot the state as a `break` leaves it, and return its boundary if it can be saved.
+
+        With no `position`, that is the last boundary, if the state is still intact.
 
         A later run may go on from there. This one never returns to it, since the others have left the loop.
         """
@@ -198,7 +203,10 @@ class Boundaries:
         return not session.failed
 
     def snapshot(self) -> None:
-        """The one that every rank holds is not taken again, or a death meanwhile would leave none."""
+        """Start a snapshot of this boundary, unless every rank holds one of it already.
+
+        Taking that again would leave none if a rank died meanwhile.
+        """
         assert self.record and self._fingerprint
         if self._session.comm.has_open_task:
             return
@@ -226,13 +234,16 @@ class Boundaries:
             self._checkpointer.save(self.record, self._fingerprint)
 
     def _check_weights(self) -> None:
-        """A copy is whole only with every rank's part, so one rank's finding keeps it from being used."""
+        """Void this boundary if this rank's share of the weights is not finite.
+
+        A copy needs every rank's part, so one rank's finding keeps it from being used.
+        """
         if not self._is_finite:
             self._is_finite, check = True, self._hooks.check_weights(readback := Readback())
             self._session.readbacks.submit(readback, lambda: self.void(fault) if (fault := check()) else None)
 
     def look_for_writes(self, readback: Readback) -> Later[bool]:
-        """At the gate of an audited step: whether the bulk state has stayed the boundary's."""
+        """At an audited step's gate, check that the bulk state has not changed since the boundary."""
         assert self._fingerprint
         return self._fingerprint.is_unchanged(readback) if self._fingerprint.is_audit else lambda: True
 
@@ -282,7 +293,7 @@ class Boundaries:
     # Going back.
 
     def forget(self) -> None:
-        """The job is over. A worker that is started afresh must not take its state for another job's."""
+        """Drop this rank's records and snapshots, so that a later worker does not restore an ended job."""
         self._checkpointer.wait_staged()
         self._checkpointer.snapshots.drop(lambda _: True)
         if self._writer:
@@ -455,7 +466,10 @@ class Boundaries:
         return notes is not None
 
     def _changed_variables(self) -> Entries:
-        """Those that no committed step has changed, which is what a flag looks like, or failing that all."""
+        """Return the variables that the discarded step changed.
+
+        Those that no committed step has changed are preferred, since that is how a flag looks.
+        """
         before = self.record.entries if self.record else {}
         now = self._registry.found.entries(thorough=True)
         changed = {key: data for key, data in now.items() if before.get(key) != data}

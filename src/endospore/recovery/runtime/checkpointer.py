@@ -139,13 +139,13 @@ class Checkpointer:
                 copy()
 
     def snapshot_s(self, fingerprint: Fingerprint) -> float:
-        """What a snapshot would cost now. The last may be from before the optimizer had any state."""
+        """Estimate a snapshot's cost from the last one's, scaled by the growth of the state since."""
         cost_s, size = self._last_cost
         growth = max(now / max(1, then) for now, then in zip(fingerprint.size, size, strict=True))
         return cost_s * min(max(1.0, growth), _MOST_GROWTH)
 
     def drop_if_copied_beside(self, point: m.Point) -> None:
-        """The step that left `point` has written to bulk state in a way that only an audit sees."""
+        """Drop the snapshot of `point` if it was copied while a step was writing to bulk state."""
         if self._copied_beside == point:
             self.wait_staged()
             self.snapshots.drop(lambda at: at == point)
@@ -170,7 +170,7 @@ class Checkpointer:
 
     @property
     def is_sealing(self) -> bool:
-        """The last snapshot is copied, and may not yet have its checksum and its copy on the buddy node."""
+        """Whether the last snapshot is copied, but may still lack its checksum or its buddy's copy."""
         return self._sealing is not None
 
     def wait_staged(self, *, sealed: bool = True) -> None:
@@ -267,7 +267,10 @@ class Checkpointer:
     # Loading.
 
     def newest_checkpoint(self) -> int:
-        """A damaged one counts, so that loading names the damage and the folder is not started afresh."""
+        """Return the newest checkpoint's step, or 0.
+
+        A damaged one counts, so that loading names the damage and the folder is not started afresh.
+        """
         return max(self._checkpoint_steps(), default=0)
 
     def open_checkpoint(self, before: int | None = None) -> JobState | None:
@@ -332,7 +335,7 @@ class Checkpointer:
         return sorted({*(saved.step for saved in found.committed), *(n for n, _, _ in found.damaged)})[::-1]
 
     def _target(self, record: Record) -> dict[str, Any]:
-        """The bulk state that both this job and the one that saved have."""
+        """Return the bulk state to load: what both this job and the one that saved have."""
         registry, state = self._registry, self._registry.bulk_state()
         if record.bulk is None:  # Version 1 has only what was protected.
             return {
@@ -412,7 +415,7 @@ class Checkpointer:
 
 
 class _Watched(LiveSource):
-    """What a background save asks of a live source, with a check by content in place of version counters."""
+    """A live source whose changes during a save are found by fingerprint, not by version counters."""
 
     def __init__(self, source: LiveSource, check: Callable[[], None]) -> None:
         super().__init__()

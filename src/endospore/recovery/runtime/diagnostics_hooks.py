@@ -34,7 +34,7 @@ Check = Later[LocalFault | None]
 
 
 class DiagnosticsHooks:
-    """A transaction tells it of each stage of a step, and it answers with the fault that it has found."""
+    """Runs the checks for corruption and non-finite values at each stage of a step."""
 
     def __init__(
         self, session: WorkerSession, registry: Registry, checkpointer: Checkpointer, save_every: int | None
@@ -51,14 +51,20 @@ class DiagnosticsHooks:
         self._check_s = 0.0  # What it costs to find that out.
 
     def begin(self, step: int) -> None:
-        """A step that is run again is always checked, so that its data is not blamed for a bad device."""
+        """Start checking matrix products, if this step is due or is being run again.
+
+        A second attempt is always checked, so that its data is not blamed for a bad device.
+        """
         config, self._found = self._config, []
         self._agreed = min(self._agreed, step - 1)  # The job may have been rolled back.
         if config and config.matmuls and (step % config.every == 0 or step == self._suspect):
             self._watching.enter_context(detector.watch_matmuls(self._names(), self._found.append))
 
     def at_gate(self, step: int) -> LocalFault | None:
-        """A collective. Replicas are also compared ahead of a save, which would make their damage last."""
+        """Compare replicas if that is due, and return the step's corruption. Every rank calls this.
+
+        They are also compared ahead of a save, which would make their damage last.
+        """
         config, registry = self._config, self._registry
         periods = (config.every, self._save_every) if config and config.replicas else ()
         due = any(period and step % period == 0 for period in periods)
@@ -72,7 +78,7 @@ class DiagnosticsHooks:
         return self.end()
 
     def end(self) -> LocalFault | None:
-        """Stop checking. What was found is told once."""
+        """Stop checking, and return any corruption that was found since the last call."""
         self._watching.close()
         found, self._found = self._found, []
         if not found:
@@ -88,11 +94,11 @@ class DiagnosticsHooks:
         return lambda: None if is_finite() else LocalFault("bad-step", "a gradient is not finite")
 
     def after_update(self, readback: Readback) -> Check | None:
-        """Check the weights, if that is cheap or they have gone bad before. A copy always is."""
+        """Return a check of the weights, if that is cheap or they have been non-finite before."""
         return self.check_weights(readback) if self._diverged or self._check_s < _CHEAP_S else None
 
     def check_weights(self, readback: Readback, *, whole: bool = False) -> Check:
-        """Weights that were finite in the set-up must stay so. Unless `whole`, replicas divide the work."""
+        """Return a check that weights which began finite still are. Unless `whole`, replicas share it."""
         if not self._began_finite or is_dry_run():
             return lambda: None
         began, share = time.thread_time(), (0, 1) if whole else self._share
@@ -108,11 +114,14 @@ class DiagnosticsHooks:
         return check
 
     def weights_are_bad(self) -> bool:
-        """Check them all, and wait for the answer."""
+        """Whether any weight has stopped being finite. This waits for the device."""
         return bool(Readback.now(partial(self.check_weights, whole=True)))
 
     def die_without_device(self, error: BaseException) -> None:
-        """A broken CUDA context fails whichever call comes next, with an error of any type."""
+        """Kill this process if its device no longer responds, so that it is replaced.
+
+        A broken CUDA context fails whichever call comes next, with an error of any type.
+        """
         if not training.device_responds():
             _log.error("endospore: this process has lost its device: %s", error, exc_info=error)
             os.kill(os.getpid(), signal.SIGKILL)
@@ -131,7 +140,7 @@ class DiagnosticsHooks:
         return None
 
     def before_halt(self) -> None:
-        """Test the hardware that is under suspicion. If it fails, that is the fault."""
+        """After a device error or a corruption, test the hardware. If it fails, that becomes the fault."""
         worker, seconds = self._session.worker, self._session.config.doctor_s
         if self._began_finite is None:
             self._began_finite = Readback.now(partial(training.weights_are_finite, self._optimizers(), 0, 1))

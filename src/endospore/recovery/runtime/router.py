@@ -75,7 +75,7 @@ class Router:
             self._in_call = before
 
     def call_on_all(self, function: Callable[[], T], what: str) -> T:
-        """Every rank returns from `function`, or none does."""
+        """Return `function()` once it has returned on every rank. After a fault, `escape`."""
         session, worker = self._session, self._worker
         try:
             result = function()
@@ -91,7 +91,10 @@ class Router:
         return result
 
     def _route(self, collective: Collective) -> Work:
-        """Outside repeatable work, a collective gives true values or does not return."""
+        """Start a script's collective, or replay it from the log.
+
+        Outside work that a fault discards, it gives true values or does not return.
+        """
         session, worker = self._session, self._worker
         if worker.is_repeatable:
             work = session.comm.start(collective)
@@ -132,7 +135,7 @@ class Router:
 
     @property
     def is_fallout(self) -> bool:
-        """An error that follows a fault may be its consequence. A bug will come again after the recovery."""
+        """Whether an error raised now may come of a fault. If it is a bug, it recurs after the recovery."""
         transaction = self.transaction
         raised_in_step = transaction and transaction.ended and not transaction.absorbed
         return (self._session.failed or self._session.rejected) and not raised_in_step

@@ -86,7 +86,7 @@ class WorkerSession:
 
     @property
     def present_store(self) -> dist.Store:
-        """For keys that end with their generation."""
+        """The present head's store, for keys that end with their generation."""
         return self.job_store.current if self.job_store else self.store
 
     def join(self, folder: str | None, save_every: int | None, *, attached: bool) -> str | None:
@@ -222,7 +222,7 @@ class WorkerSession:
         return answer
 
     def _join_new_head(self) -> bool:
-        """Returns False if no other head can take over."""
+        """Wait for a new head and greet its coordinator. Returns False if none can take over."""
         while self.worker.plans and (launch := self._client.await_new_head()):
             self._launch = launch
             welcome = self._client.open(replace(self._hello, incarnation=launch.incarnation))

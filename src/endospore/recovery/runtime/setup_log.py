@@ -24,7 +24,7 @@ Mark = tuple[str | None, int]
 
 
 class SetupLog:
-    """`is_needed` tells whether any worker could come to read what is written now."""
+    """Keeps results in the job's store, while `is_needed` says that some worker could read them."""
 
     def __init__(self, store: Store, rank: int, is_needed: Callable[[], bool]) -> None:
         self._store, self._rank, self._is_needed = store, rank, is_needed
@@ -41,7 +41,7 @@ class SetupLog:
         self._section, self._count, self._bytes = section, count, 0
 
     def begin_epoch(self, section: str) -> None:
-        """Only the last three epochs are kept. Each takes a snapshot, so none returns to an earlier one."""
+        """Start an epoch's section, and drop all but the last three, to which no rank can return."""
         self.go_to(section)
         if all(name != section for name, _ in self._epochs):
             self._epochs.append((section, []))

@@ -152,7 +152,7 @@ class Transaction:
             self._session.fail(fault)
 
     def _conclude(self) -> None:
-        """The device has finished the step. An aborted collective has left nonsense in its outputs."""
+        """Report the step once the device has run it, or void it if a late check or collective failed."""
         was_cut = self._session.failed and any(work.on_stream for work in self.late)
         fault = None if was_cut else next(filter(None, (check() for check in self._checks)), None)
         if was_cut or fault:
@@ -164,7 +164,7 @@ class Transaction:
             )
 
     def _vote(self, optimizer: Optimizer | None) -> None:
-        """All that the vote needs from the device is queued first, for the step's one wait."""
+        """Run the gate's checks and vote. The device is waited for once, with all reads queued first."""
         session, worker, readback = self._session, self._worker, self._readback
         self._work_s = session.comm.clock.stop()
         self._scaler_may_overflow = optimizer is None or getattr(optimizer, "found_inf", None) is not None

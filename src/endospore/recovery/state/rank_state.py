@@ -30,7 +30,7 @@ _SMALL_BUFFER_BYTES = 64 << 10
 
 
 class Slot:
-    """The place of a state that is no module and no optimizer, or of the small part of one that is."""
+    """Where one piece of rank-local state lives, as `home[key]`, and how to record and restore it."""
 
     def __init__(self, name: str, home: Any, key: Any, *, may_grow: bool = True) -> None:
         self.name, self._home, self._key = name, home, key
@@ -42,7 +42,7 @@ class Slot:
         return self._home[self._key]
 
     def as_bulk(self) -> Any:
-        """What a load fills. A container is filled through this slot, since its keys come and go."""
+        """Return the object for a load to fill. For a dict or list that is this slot, as keys may change."""
         return self if type(self.value) in (dict, list) else self.value
 
     def state_dict(self) -> Any:
@@ -52,7 +52,10 @@ class Slot:
         put_in_place(self.value, state)
 
     def entries(self, *, thorough: bool, readback: Readback | None = None) -> Entries:
-        """Raises `TooLargeError` once it is bulk state. Only `thorough` reads a history's old part."""
+        """Return the state's entries, or raise `TooLargeError` if it has grown into bulk state.
+
+        Only with `thorough` is the old part of a long list read again.
+        """
         value, entries = self.value, Entries()
         if type(value) in (dict, list):
             value = self._without_histories(value, (), entries, thorough, readback)
@@ -219,7 +222,10 @@ def put_back(parent: Any, key: Any, data: bytes) -> None:
 
 
 def put_in_place(live: Any, saved: Any) -> Any:
-    """Return what takes the place of `live`: itself if it can change, as the script may hold any part."""
+    """Copy `saved` into `live` and return that, or return `saved` if `live` cannot be changed.
+
+    The script may hold any part of `live`, so all that can be is filled in place.
+    """
     if access := accessors(live):
         assert access.set is not None
         access.set(saved)

@@ -48,7 +48,7 @@ class Record(msgspec.Struct, frozen=True):
 
     @property
     def bulk_key(self) -> str:
-        """Equal for records of one boundary that go with the same bulk state."""
+        """A key that is equal for ranks whose records of one boundary go with the same bulk state."""
         return f"{self.replica}-{self.fingerprint}"
 
 
@@ -84,7 +84,7 @@ def read(slots: ReadableSlots) -> dict[Point, Record]:
 
 
 class RecordWriter:
-    """Large entries that stay the same object from one record to the next are written only once."""
+    """Writes records to a rank's slots. Large entries that do not change are written only once."""
 
     def __init__(self, slots: SlotStore) -> None:
         self._slots = slots

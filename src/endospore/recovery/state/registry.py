@@ -136,7 +136,7 @@ class Registry:
         self.setups.enter_loop(dict(self.optimizers()), {n: slot.value for n, slot in self._local.items()})
 
     def lost(self) -> list[str]:
-        """`name: why` for the state that was found, and cannot be put back."""
+        """Return `name: why` for each piece of found state that cannot be put back."""
         return list(dict.fromkeys([*self._lost_here(), *self._lost_before]))
 
     def _lost_here(self) -> list[str]:
@@ -224,7 +224,7 @@ class Registry:
         return entries
 
     def _check_storable(self) -> None:
-        """Raise what a save would for protected state. Found state never stops a script, and is let go."""
+        """Raise if protected state cannot be saved. Found state that cannot is dropped with a warning."""
         try:
             self._capture(self.objects)
         except Exception:

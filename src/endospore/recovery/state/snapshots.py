@@ -48,7 +48,7 @@ class SnapshotSlots(PeekableSlots, Protocol):
 
 
 class _Header(msgspec.Struct, frozen=True, array_like=True):
-    """The shares of one snapshot have equal `split`: the same bulk state, dealt out in the same way."""
+    """Describes one rank's share. All shares of a snapshot have the same `split`."""
 
     point: Point
     sharers: tuple[int, ...]
@@ -65,7 +65,7 @@ class _Index(msgspec.Struct, array_like=True):
 
 @dataclass(frozen=True)
 class Snapshot:
-    """`volatile` names the tensors in `contents` that are no bulk state, and may differ between replicas."""
+    """A boundary's record and state. `volatile` names the tensors that may differ between replicas."""
 
     record: Record
     contents: Contents
@@ -73,7 +73,7 @@ class Snapshot:
 
     @property
     def in_record(self) -> set[str]:
-        """Those of `volatile` that the record restores. The others belong to large objects."""
+        """The `volatile` tensors that the record restores. The others belong to large objects."""
         large = tuple(
             f"{name}." for name in self.record.bulk or () if STATE + name not in self.record.entries
         )
@@ -136,7 +136,7 @@ class Snapshots:
         return _record(self._stores.records or self._stores.snapshots, point)
 
     def read(self, point: Point) -> Snapshot | None:
-        """Returns None if a share is missing or damaged."""
+        """Return the snapshot of `point`, or None if a share is missing or damaged."""
         record = self.record(point)
         return None if record is None else _read(self._stores.on_host, self._rank, record)
 
@@ -147,7 +147,7 @@ class Snapshots:
 
 
 class WriteRequest(msgspec.Struct, frozen=True):
-    """To write the snapshot of `rank`, for the ranks in `by_rank`, which all have its bulk state."""
+    """Asks a node to write the snapshot of `rank`, on behalf of its replicas in `by_rank`."""
 
     rank: int
     by_rank: dict[int, Record]
@@ -156,7 +156,7 @@ class WriteRequest(msgspec.Struct, frozen=True):
 
 
 def open_writer(stores: Mapping[int, SnapshotSlots], request: WriteRequest) -> RequestHandler | None:
-    """What streams a snapshot from the slots of its host to storage. None if they do not hold it whole."""
+    """Return a writer that streams a snapshot from a host's slots, or None if it is not whole there."""
     rank, by_rank = request.rank, request.by_rank
     if rank not in stores:
         return None
@@ -190,7 +190,7 @@ def write_checkpoint(
     after: int,
     up_to: float = math.inf,
 ) -> int | None:
-    """`lead_writers`, from the snapshots of some ranks on this host."""
+    """Save the newest whole snapshot that this host's slots hold. See `lead_writers`."""
     one, open_here = next(iter(reachable.values())), partial(open_writer, reachable)
     return lead_writers(one, record_stores, open_here, folder, after=after, up_to=up_to)
 
