@@ -118,6 +118,7 @@ def test_a_head_whose_lock_has_lapsed_gives_way_and_the_run_has_one_writer(tmp_p
         assert other.finish().digests() == clean(2)
     assert starts(head) == [2, 1] and len(head.events("new-head")) == 1
     assert head.logged_steps() == [*range(1, 13)]
+    assert [event["noticing_s"] for event in head.events("recovered")] == [pytest.approx(3)]
 
 
 @pytest.mark.thorough

@@ -36,6 +36,7 @@ def test_a_killed_node_a_partition_and_a_silent_head_lose_nothing(tmp_path, clea
         with held(tmp_path, 2):
             assert len(head.trace("start", 0)) == 1
             assert head.recoveries() == [("live" if layout == "ddp" else "snapshot", 2), ("snapshot", 5)]
+            assert [event["noticing_s"] for event in head.events("recovered")] == pytest.approx([0, 3])
             network.unplug(1)
             head.process.kill()
             third.process.terminate()  # Nobody replaces the head's node.

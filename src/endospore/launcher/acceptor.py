@@ -88,9 +88,9 @@ class Acceptor:
         channel.send(self._node.info)
         channel.hang_up()
 
-    def _lose(self, channel: NodeChannel, cause: str) -> None:
+    def _lose(self, channel: NodeChannel, cause: str, silent_s: float = 0.0) -> None:
         if self.head and channel in self._nodes:
-            self.head.lose(self._nodes.pop(channel), cause)
+            self.head.lose(self._nodes.pop(channel), cause, silent_s)
         elif channel not in self._authenticated and not self._has_warned and not self._node.info.folder:
             self._has_warned = True
             remark(f"something connected without this run's secret and --rdzv-id. {HOW_TO_SHARE}")

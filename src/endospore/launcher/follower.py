@@ -124,9 +124,9 @@ class Follower:
             self._report(m.Stop())
         self._node.obey(order)
 
-    def _lose(self, host: str, _: NodeChannel, cause: str) -> None:
+    def _lose(self, host: str, _: NodeChannel, cause: str, silent_s: float) -> None:
         remark(f"lost the launcher at {host} ({cause})")
-        self._node.mark_head_lost()
+        self._node.mark_head_lost(silent_s)
         self._search()
 
     def _give_up(self, *, has_ended: bool) -> None:

@@ -138,8 +138,8 @@ class Head:
             "same script and arguments, and another run needs another --rdzv-endpoint."
         )
 
-    def lose(self, node: str, cause: str) -> None:
-        """Remove a node. Its ranks count as dead."""
+    def lose(self, node: str, cause: str, silent_s: float) -> None:
+        """Remove a node. Its ranks count as dead since it fell silent."""
         slot = next((slot for slot in self._placement.nodes if slot.node == node), None)
         del self._nodes[node]
         if self._takeover:
@@ -154,7 +154,7 @@ class Head:
             self._server.log("node-lost", host=slot.address[0], ranks=ranks, detail=cause)
             self._working.difference_update(ranks)
             if self._running:
-                self._report_death(ranks, "its node was lost")
+                self._report_death(ranks, "its node was lost", silent_s)
 
     def hear(self, node: str, report: m.Report) -> None:
         match report:
@@ -352,10 +352,10 @@ class Head:
             if self._running:
                 self._report_death([rank], output.describe_end(status))
 
-    def _report_death(self, ranks: list[int], cause: str) -> None:
+    def _report_death(self, ranks: list[int], cause: str, silent_s: float = 0.0) -> None:
         """Tell the coordinator. Outside a job, ranks that have already met must all restart."""
         alone = self._coordinator.job_is_open or not (self._statuses or self._store.has_group())
-        self._server.died(ranks, cause, alone=alone)
+        self._server.died(ranks, cause, alone=alone, silent_s=silent_s)
 
     # Events.
 

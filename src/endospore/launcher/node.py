@@ -47,6 +47,7 @@ class Node:
         slot_files: For each local rank, the memory that outlives its workers.
         address: Where other nodes reach this one.
         lost_at: When it lost its last head, until the next has given it ranks.
+        silent_s: How long that head had been silent by then.
     """
 
     def __init__(
@@ -60,6 +61,7 @@ class Node:
         self.info = m.RunInfo(secrets.token_hex(8))
         self.is_stopping = False
         self.lost_at: float | None = None
+        self.silent_s = 0.0
         self._index, self._first_rank = 0, 0
         self._assignment: m.Assignment | None = None
         self._slot_server: SlotServer | None = None
@@ -168,9 +170,9 @@ class Node:
             self._release(stream)
             self._loop.watch(stream.descriptor, partial(self._pump, stream))
 
-    def mark_head_lost(self) -> None:
+    def mark_head_lost(self, silent_s: float = 0.0) -> None:
         """Kill the workers that cannot go on, and have readers of the head's slots go to its buddy."""
-        self.lost_at = time.monotonic()
+        self.lost_at, self.silent_s = time.monotonic(), silent_s
         if self.address == EVERYWHERE and self.has_ranks:
             self.address = self.placement.nodes[self._index].address[0]
         if self._relay:

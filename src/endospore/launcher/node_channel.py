@@ -19,8 +19,9 @@ _BEATS_IN_A_SILENCE = 10
 
 
 class NodeChannel:
-    """Sends `opening`, and then passes each message to `on_message` until it calls `on_lost` with a cause.
+    """Sends `opening`, and then passes each message to `on_message` until it calls `on_lost`.
 
+    That gets the cause, and how long the peer had been silent.
     Both are called on a thread of its own, which goes on sending heartbeats while the main loop is busy.
     """
 
@@ -31,7 +32,7 @@ class NodeChannel:
         *,
         opening: object,
         on_message: Callable[[NodeChannel, Any], object],
-        on_lost: Callable[[NodeChannel, str], object],
+        on_lost: Callable[[NodeChannel, str, float], object],
     ) -> None:
         self._channel, self._silence_s = channel, silence_s
         self._on_message, self._on_lost = on_message, on_lost
@@ -67,4 +68,5 @@ class NodeChannel:
                 )
             except OSError as error:
                 cause = error
-        self._on_lost(self, getattr(cause, "strerror", None) or str(cause))
+        silent_s = self._silence_s if isinstance(cause, TimeoutError) else 0.0
+        self._on_lost(self, getattr(cause, "strerror", None) or str(cause), silent_s)

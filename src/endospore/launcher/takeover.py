@@ -38,7 +38,7 @@ class Takeover:
         self.survivors: dict[str, dict[int, int]] = {}
         self._config, self._info, self._record = config, node.info, claim.record
         self._awaited = {join.node for join in claim.record.placed} - {claim.lost}
-        self._lost_at = node.lost_at or time.monotonic()
+        self._lost_at, self._silent_s = node.lost_at or time.monotonic(), node.silent_s
         self._deadline = time.monotonic() + config.rendezvous.silence_s + _REJOIN_S
 
     def is_due(self) -> bool:
@@ -65,6 +65,7 @@ class Takeover:
             restarts=info.restarts,
             paused=info.paused,
             headless_s=time.monotonic() - self._lost_at,
+            silent_s=self._silent_s,
         )
         survivors = {rank: number for own in self.survivors.values() for rank, number in own.items()}
         server.take_over(known, survivors)

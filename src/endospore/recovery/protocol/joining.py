@@ -15,7 +15,7 @@ from endospore.recovery.protocol.schedule import Schedule
 
 @dataclass(frozen=True, kw_only=True)
 class Inheritance:
-    """What the nodes know of a run whose head was lost `headless_s` ago.
+    """What the nodes know of a run whose head was found lost `headless_s` ago, after `silent_s`.
 
     Attributes:
         term: How many heads the run has had.
@@ -31,6 +31,7 @@ class Inheritance:
     restarts: int
     paused: bool
     headless_s: float
+    silent_s: float
 
 
 def take_over(run: RunState, known: Inheritance) -> None:
@@ -43,7 +44,7 @@ def take_over(run: RunState, known: Inheritance) -> None:
     run.forget_replicas()
     run.replicas.assume(known.bulk_keys)
     run.workers.welcomed, run.workers.plan = True, SentPlan("live", run.now, fresh=False)
-    run.history.note_fault(run.now - known.headless_s, 0.0)
+    run.history.note_fault(run.now - known.headless_s, known.silent_s)
     faults.interrupt(run)
 
 

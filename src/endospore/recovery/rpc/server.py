@@ -115,13 +115,14 @@ class Server:
         with self._lock:
             self._incarnations[rank] = incarnation
 
-    def died(self, ranks: Sequence[int], cause: str, *, alone: bool = True) -> None:
+    def died(self, ranks: Sequence[int], cause: str, *, alone: bool = True, silent_s: float = 0.0) -> None:
         with self._lock:
             if self._supervised:  # A launcher's news can overtake the worker's last messages.
                 self._loop.handle_readable()
             for rank in ranks:
                 self._unbind(rank)
                 self._incarnations.pop(rank, None)
+            self.coordinator.history.note_fault(time.monotonic(), silent_s)
             self._carry_out(self.coordinator.died(ranks, cause, time.monotonic(), alone=alone))
 
     def take_over(self, known: Inheritance, survivors: Mapping[int, int]) -> None:
