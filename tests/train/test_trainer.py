@@ -9,12 +9,13 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, WeightedRandomSampler
 
 import endospore as es
 from endospore import train
 from endospore.train import Callback, LambdaCallback, Trainer
 from endospore.train.context import HOOKS
+from endospore.train.data_parallel import DataParallelRanks
 from tests.train.helpers import FIXTURE, assert_same, loader, network, samples, trainer_of
 
 
@@ -343,3 +344,16 @@ def test_what_cannot_be_honoured_is_refused(made, fit, message):
     with pytest.raises(es.UsageError, match=message):
         trainer_of(**made).fit(**{"loader": loader(), "epochs": 1, **fit})
     assert not torch.distributed.is_initialized()
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_ranks_with_one_seed_divide_a_random_samplers_draws(weighted):
+    def epoch(rank, size):
+        torch.manual_seed(0)
+        sampler = WeightedRandomSampler([1.0] * 50, 11) if weighted else RandomSampler(range(50), True, 11)
+        loader = DataLoader(range(50), batch_size=2, sampler=sampler)
+        share = DataParallelRanks(rank, size, torch.device("cpu")).training_share(loader)
+        return torch.cat(list(share)).tolist()
+
+    whole = epoch(0, 1)
+    assert [epoch(rank, 2) for rank in range(2)] == [whole[::2], [*whole[1::2], whole[0]]]

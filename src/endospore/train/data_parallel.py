@@ -49,11 +49,12 @@ class DataParallelRanks:
         return [unpack(part) for part in all_gather_bytes(pack(value), self.device)]
 
     def training_share(self, loader: Iterable[Any]) -> Iterable[Any]:
-        """A copy of a stock `DataLoader` with a `DistributedSampler`. Any other is returned unchanged."""
+        """A copy of a stock `DataLoader` that gives this rank's share. Any other is returned unchanged."""
         sampler = _plain_sampler(loader)
         if self.size == 1 or isinstance(sampler, data.DistributedSampler):
             return loader
-        if (samples := _samples_of(sampler)) is None:
+        samples = _samples_of(sampler)
+        if samples is None and type(sampler) not in (data.WeightedRandomSampler, data.RandomSampler):
             if self.rank == 0:
                 _log.warning(
                     "endospore: this loader cannot be dealt out, so each rank uses all that it gives."
@@ -61,11 +62,13 @@ class DataParallelRanks:
             return loader
         assert isinstance(loader, data.DataLoader)
         shuffle = type(sampler) is not data.SequentialSampler
-        distributed = (
-            data.DistributedSampler(samples, self.size, self.rank, shuffle)  # type: ignore[arg-type]
-            if isinstance(samples, range)
-            else _DistributedSubsetSampler(samples, self.size, self.rank, shuffle)
-        )
+        distributed: data.Sampler[int]
+        if samples is None:
+            distributed = _StridedSampler(sampler, self.size, self.rank)
+        elif isinstance(samples, range):
+            distributed = data.DistributedSampler(samples, self.size, self.rank, shuffle)  # type: ignore[arg-type]
+        else:
+            distributed = _DistributedSubsetSampler(samples, self.size, self.rank, shuffle)
         batches: Any = loader.batch_sampler
         return loaders.with_batch_sampler(
             loader, data.BatchSampler(distributed, batches.batch_size, batches.drop_last)
@@ -112,6 +115,20 @@ class DataParallelRanks:
 class _DistributedSubsetSampler(data.DistributedSampler[int]):
     def __iter__(self) -> Iterator[int]:
         return (self.dataset[index] for index in super().__iter__())
+
+
+class _StridedSampler(data.Sampler[int]):
+    """Every `size`th of a random sampler's draws, so that ranks with one seed get different samples."""
+
+    def __init__(self, sampler: Any, size: int, rank: int) -> None:
+        self._sampler, self._size, self._rank = sampler, size, rank
+
+    def __len__(self) -> int:
+        return -(-len(self._sampler) // self._size)
+
+    def __iter__(self) -> Iterator[int]:
+        padded = itertools.cycle(list(self._sampler))
+        yield from itertools.islice(padded, self._rank, len(self) * self._size, self._size)
 
 
 def _plain_sampler(loader: object) -> Any:
