@@ -127,7 +127,8 @@ class PermanentGroup(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device("cpu"), torch.device("cuda")]
+        """Empty while torch makes the group, or from 2.16 it attaches a recorder that needs a backend."""
+        return [torch.device("cpu"), torch.device("cuda")] if self in c10d._world.pg_map else []
 
     def get_group_store(self) -> dist.Store:
         return self._store
