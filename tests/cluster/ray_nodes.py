@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ray.cluster_utils import Cluster
 
-from endospore.integrations.ray.connection import kept_to_this_machine
+from endospore.integrations.ray.ray_connection import kept_to_this_machine
 
 
 def ancestors(pid):

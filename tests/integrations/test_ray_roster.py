@@ -6,7 +6,7 @@ import pytest
 
 from endospore.cli import main
 from endospore.errors import UsageError
-from endospore.integrations.ray.messages import Report
+from endospore.integrations.ray.actor_messages import Report
 from endospore.integrations.ray.resources import plan
 from endospore.integrations.ray.roster import SILENCE_S, Roster
 

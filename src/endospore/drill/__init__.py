@@ -1,7 +1,7 @@
 """Running a user's script clean and under faults, and comparing the states that come of it."""
 
-from endospore.drill.plan import FAULTS, DrillConfig, FaultName
 from endospore.drill.series import Drill
+from endospore.drill.trial_plan import FAULTS, DrillConfig, FaultName
 from endospore.drill.verdicts import Divergence, Unrepeatable, Verdict
 
 __all__ = ["FAULTS", "Divergence", "Drill", "DrillConfig", "FaultName", "Unrepeatable", "Verdict"]

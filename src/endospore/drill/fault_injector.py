@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from endospore.api.checkpoint_series import Checkpoints
-from endospore.drill.plan import FaultName, Site, Strike
+from endospore.drill.trial_plan import FaultName, Site, Strike
 from endospore.pytorch.state import optimizers, training
 from endospore.recovery.job import Job
 from endospore.recovery.rpc.control import request

@@ -25,7 +25,7 @@ from endospore.checkpoint.stateful import accessors
 from endospore.drill import state_checksums
 from endospore.drill.fault_injector import FaultInjector, Place
 from endospore.drill.guard import real_runs_read_only
-from endospore.drill.plan import Site, TrialPlan
+from endospore.drill.trial_plan import Site, TrialPlan
 from endospore.drill.verdicts import Moment, Observation
 from endospore.events import EventLog
 from endospore.recovery import observer
@@ -39,7 +39,7 @@ _OF_THE_TRIAL = re.compile(r"trainer_logs\..*(time|_per_second)|trainer_state\.b
 
 class Probe(observer.Observer):
     def __init__(self, site: Site, plan: TrialPlan, rank: int) -> None:
-        self._site, self._plan = site, plan
+        self._site = site
         self._strikes = [strike for strike in plan.strikes if strike.rank == rank]
         (folder := site.observations / str(rank)).mkdir(parents=True, exist_ok=True)
         self._log = EventLog(folder)

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from endospore.drill import verdicts
-from endospore.drill.plan import FAULTS, DrillConfig, Site, Strike
 from endospore.drill.trial import Trial, discard_checkpoints, run_trial
+from endospore.drill.trial_plan import FAULTS, DrillConfig, Site, Strike
 from endospore.drill.verdicts import Comparison, Unrepeatable, Verdict
 from endospore.errors import EndosporeError, UsageError
 

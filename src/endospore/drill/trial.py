@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from endospore.drill.plan import DrillConfig, FaultName, Site, Strike, TrialPlan
+from endospore.drill.trial_plan import DrillConfig, FaultName, Site, Strike, TrialPlan
 from endospore.drill.verdicts import Observation, Trace
 from endospore.errors import UsageError
 from endospore.events import EventReader, kinds

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from endospore.drill.plan import Strike
+from endospore.drill.trial_plan import Strike
 from endospore.tensors.tree import prefixes
 
 #: In the order of `pytorch.generators.capture`.

@@ -49,7 +49,7 @@ def launch(
         stack.enter_context(console.installed())
         listener = _claim_endpoint(config.rendezvous)
         node = Node(config, loop, stack, console)
-        launcher = _Launcher(config, loop, stack, node, listener, on_head)
+        launcher = _RoleSwitch(config, loop, stack, node, listener, on_head)
         note_folder = cache(on_folder)
 
         def review() -> None:
@@ -74,7 +74,7 @@ def _write_status(path: Path, status: int) -> None:
         remark(f"cannot write the status to {path}: {error.strerror}")
 
 
-class _Launcher:
+class _RoleSwitch:
     """Changes between the two roles: a follower takes over from a lost head, and a head gives way."""
 
     role: Head | Follower

@@ -41,7 +41,7 @@ def signal_group(leader: int, number: int) -> None:
 
 
 def signal_main_thread(pid: int, number: int) -> None:
-    """A plain `kill` reaches any one thread. musl has no `tgkill`, and gets that."""
+    """Signal a process's main thread. With musl, which lacks `tgkill`, any thread may get it."""
     tgkill = getattr(ctypes.CDLL(None), "tgkill", None)
     if tgkill is None or tgkill(pid, pid, number):
         os.kill(pid, number)

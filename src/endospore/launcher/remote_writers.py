@@ -25,7 +25,7 @@ _ORDER_TIMEOUT_S = 3600.0  # For one order, on a node that still answers.
 
 
 class _Reply(msgspec.Struct, array_like=True):
-    """With neither field, the node lacks the snapshot."""
+    """A writer's answer. With neither field, the node lacks the snapshot."""
 
     report: bytes | None = None
     error: str | None = None
@@ -34,7 +34,7 @@ class _Reply(msgspec.Struct, array_like=True):
 def save_on_nodes(
     placement: Placement, token: bytes, folder: str, *, after: int, up_to: float, timeout_s: float
 ) -> int | None:
-    """`lead_writers`, with writers on the nodes. Only records and descriptions of tensors come here."""
+    """Save the newest snapshot with writers on the nodes, as `lead_writers` does. No tensor comes here."""
     stores = [
         RemoteSlotStore(r, lambda: placement, token, timeout_s=timeout_s) for r in range(placement.size)
     ]
@@ -109,7 +109,7 @@ def _send(channel: Channel[Any], data: bytes) -> None:
 
 
 def _receive(channel: Channel[Any], timeout_s: float = _ORDER_TIMEOUT_S) -> bytes:
-    """An empty fragment shows that its sender is still at work."""
+    """Read a message from its fragments. An empty one shows that its sender is still at work."""
     data, deadline = bytearray(), time.monotonic() + timeout_s
     while time.monotonic() < deadline:
         if not isinstance(fragment := channel.take(), Fragment):

@@ -16,7 +16,7 @@ _TAIL_BYTES = 2000
 
 
 class Spares:
-    """By local rank. An idle spare has run the script's opening imports, and nothing else."""
+    """Keeps spares by local rank. An idle one has run the script's opening imports, and nothing else."""
 
     def __init__(self, loop: EventLoop, fork: Callable[[int], WorkerProcess]) -> None:
         self._loop, self._fork = loop, fork
@@ -35,7 +35,7 @@ class Spares:
             self._idle[local] = self._fork(local)
 
     def take(self, local: int) -> WorkerProcess:
-        """The process that is furthest on its way to be a worker."""
+        """Remove and return the spare that is furthest on its way to be a worker, or else fork one."""
         return self._remove(self._standing_by, local) or self._remove(self._idle, local) or self._fork(local)
 
     def discard(self, *, idle_too: bool) -> None:

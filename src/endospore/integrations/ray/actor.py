@@ -20,7 +20,7 @@ from typing import Any
 import msgspec
 import ray
 
-from endospore.integrations.ray.messages import Command, Order, Report
+from endospore.integrations.ray.actor_messages import Command, Order, Report
 from endospore.integrations.ray.notices import PIPE_VARIABLE, Notice, as_endpoint
 from endospore.launcher import linux
 from endospore.recovery.rpc.channel import listen

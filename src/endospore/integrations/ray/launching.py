@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from endospore.errors import UsageError
-from endospore.integrations.ray.messages import Command
+from endospore.integrations.ray.actor_messages import Command
 from endospore.integrations.ray.resources import node_range, plan
 
 _OURS = (
@@ -75,7 +75,7 @@ def run(
     least, most = node_range(nnodes)
     if importlib.util.find_spec("ray") is None:
         raise UsageError("running on Ray needs the package `ray`: pip install 'endospore[ray]'")
-    from endospore.integrations.ray.connection import connected, node_resources
+    from endospore.integrations.ray.ray_connection import connected, node_resources
     from endospore.integrations.ray.supervisor import Supervisor
     from endospore.launcher.secret import TOKEN_VARIABLE
 

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from endospore.integrations.ray.messages import Order, Report
+from endospore.integrations.ray.actor_messages import Order, Report
 from endospore.recovery.protocol.messages import RESUME_ME
 
 SILENCE_S = 15.0  # After which the launcher of an actor that Ray cannot reach counts as dead.

@@ -15,8 +15,8 @@ import ray
 from ray._raylet import IMPLICIT_RESOURCE_PREFIX
 
 from endospore.integrations.ray.actor import LauncherActor
-from endospore.integrations.ray.connection import node_resources
-from endospore.integrations.ray.messages import Command, Report
+from endospore.integrations.ray.actor_messages import Command, Report
+from endospore.integrations.ray.ray_connection import node_resources
 from endospore.integrations.ray.resources import Needs
 from endospore.integrations.ray.roster import Roster
 from endospore.launcher.console import Console

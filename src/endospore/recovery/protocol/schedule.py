@@ -42,7 +42,7 @@ class Schedule:
         self.saved, self._saved_point = point.step, point
 
     def is_unsaved(self, point: Point) -> bool:
-        """A later boundary of a saved step holds more, such as the result of a validation."""
+        """Whether a boundary has no checkpoint. A saved step's later one may hold a validation's result."""
         return self.has_folder and point.step > 0 and point != self._saved_point
 
     def after_gate(self, snapshot_interval: int, audit_interval: int) -> Orders:
@@ -59,7 +59,7 @@ class Schedule:
         return self._orders(self.point, snapshot=self.kept is None)
 
     def after_restore(self, point: Point) -> Orders:
-        """A save or snapshot that a fault cut short is made up for at once, and the next step is audited."""
+        """Return the orders after a restore: any save or snapshot that the fault cut short is made now."""
         self.point, self._audited, self._audit_due = point, point.step, point.step + 1
         self._save_ordered, self.sealing, self.parted = 0, False, None
         if self._save_due > point.step:  # Training comes by that step again.

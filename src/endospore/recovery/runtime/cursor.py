@@ -12,7 +12,7 @@ _log = logging.getLogger("endospore")
 
 
 class Cursor(msgspec.Struct, frozen=True, omit_defaults=True):
-    """One of version 1 has none of the fields from `carried` on."""
+    """A place in the data. One of version 1 has none of the fields from `carried` on."""
 
     #: The epoch in which the loader was first read.
     first_epoch: int = 0
@@ -63,7 +63,7 @@ class Cursor(msgspec.Struct, frozen=True, omit_defaults=True):
         return msgspec.msgpack.decode(data, type=cls)
 
     def for_another_world_size(self) -> Cursor:
-        """Rank 0's cursor, for any rank."""
+        """Turn rank 0's cursor into one for any rank of a job of another size."""
         shared = replace(self, carried=None, check=None, batches=None, recent=[], marks=[])
         if self.per_batch is None:
             if self.start is not None and not self.spent:
@@ -74,7 +74,7 @@ class Cursor(msgspec.Struct, frozen=True, omit_defaults=True):
         return replace(shared.without_place(), dealt=self.dealt + used, earlier=[], batch_size=None)
 
     def without_place(self) -> Cursor:
-        """With no batch taken, for a caller that accounts for those in another way."""
+        """Return this cursor with no batch taken, for a caller that counts those itself."""
         return replace(self, taken=0, reload=0, workers=[], ahead=None, check=None, recent=[])
 
 

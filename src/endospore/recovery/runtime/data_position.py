@@ -50,7 +50,7 @@ class Prefetch:
 
 @dataclass(frozen=True, kw_only=True)
 class Surroundings:
-    """What a job tells its source.
+    """What a `BatchSource` needs to know of its job.
 
     Attributes:
         seek: As in `RecoveryConfig`.
@@ -64,7 +64,7 @@ class Surroundings:
 
 
 class BatchSource:
-    """`seeking` is entered around the slow work of finding a position.
+    """Gives a loader's batches by position. `seeking` is entered around the slow work of finding one.
 
     `set_epoch` takes the place of the methods of that name in the loader and its parts.
 
@@ -353,7 +353,7 @@ class BatchSource:
 
 
 def _with_mark(chunks: list[bytes], mark: Any) -> list[bytes]:
-    """Marks are kept encoded, so that a step does not pay for each of those before it."""
+    """Append a mark to the encoded ones, so that a step does not pay for each of those before it."""
     last = msgspec.msgpack.decode(chunks[-1], type=list[msgspec.Raw]) if chunks else []
     if 0 < len(last) < _MARKS_A_CHUNK:
         return [*chunks[:-1], msgspec.msgpack.encode([*last, mark])]
@@ -397,7 +397,7 @@ def _warn_of_draws() -> None:
 
 
 def _handed_out(value: Any, versions: list[tuple[torch.Tensor, int]]) -> Any:
-    """A copy that a step may take apart. Its tensors are the same ones, and are noted in `versions`."""
+    """Return a copy of a batch that a step may take apart. Its tensors are noted in `versions`."""
     if isinstance(value, torch.Tensor):
         versions.append((value, version(value)))
     elif isinstance(value, np.ndarray):

@@ -88,7 +88,7 @@ class Driver:
     # Loops.
 
     def epochs(self, count: int | None, until: Callable[[], bool] = lambda: False) -> Generator[int]:
-        """A trainer counts for itself, and gives `until` in place of `count`. See `LoopOptions`."""
+        """Yield epochs as `Job.epochs` does. A trainer counts for itself, and gives `until` for `count`."""
         if self.stepping or self._next.epoch >= 0:
             raise UsageError("`job.epochs` is the outermost loop. It cannot be inside another of the job's.")
         loop, epoch = self._next, 0
@@ -121,7 +121,7 @@ class Driver:
                 epoch += 1
 
     def steps(self, loader: Iterable[Any], options: LoopOptions, site: object = None) -> Generator[Step]:
-        """`site` tells one `job.steps` in the script's text from another."""
+        """Yield steps as `Job.steps` does. `site` tells one such loop in the script's text from another."""
         if self.stepping:
             raise UsageError("one loop over `job.steps` is still running. Finish it, or close its iterator.")
         boundaries, worker = self._boundaries, self._worker
@@ -180,7 +180,7 @@ class Driver:
         return taken.batches
 
     def look_ahead(self, source: BatchSource) -> bool:
-        """Whether the epoch has no more batches."""
+        """Return whether the epoch has no more batches, which may load the next one."""
         ends, self._boundaries.cursor = source.look_ahead(self._boundaries.cursor)
         return ends
 
@@ -355,7 +355,7 @@ class Driver:
         return self._worker.state is State.OUTSIDE
 
     def _on_break(self, here: Position, source: BatchSource | None = None) -> None:
-        """The script has left a loop by a `break` or an exception. Keep what a save at the end will need."""
+        """After a `break` or an exception has left a loop, keep what a save at the end will need."""
         boundaries, worker = self._boundaries, self._worker
         if (
             worker.state is State.DISCARDED
@@ -437,7 +437,7 @@ class Driver:
         self._said.add(text)
 
     def end_loops(self) -> None:
-        """The script has ended, perhaps with a loop's iterator still in its hands."""
+        """Close the job's loops when the script has ended, even if it still holds their iterators."""
         self._write_guard.close()
         self._loops.close()
 

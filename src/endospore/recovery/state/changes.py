@@ -87,7 +87,7 @@ class Setups:
         self._encode()
 
     def inherit(self, entries: Mapping[str, bytes]) -> None:
-        """The live state goes on under the set-up that `entries` were recorded with."""
+        """Adopt the set-up that `entries` were recorded with, under which the live state goes on."""
         self._inherited = _read(entries)
         self._encode()
 
@@ -143,7 +143,7 @@ class Change:
             self._refuse_what_lacks_state()
 
     def apply(self) -> None:
-        """Call once the saved state is loaded."""
+        """Put the edited settings into the live optimizer. Call once the saved state is loaded."""
         if self.is_doubtful:
             return
         groups = self._optimizer.param_groups
@@ -164,7 +164,10 @@ class Change:
             self._reschedule(rates)
 
     def _derive(self) -> _Setup:
-        """Version 1 has no set-up. What no loop changes is known from the state, and the rest is assumed."""
+        """Work out the set-up of a version 1 checkpoint, which stores none.
+
+        What no loop changes is known from the state, and the rest is assumed.
+        """
         saved, groups = unpack(self._entries[STATE + self.name]), unpack(self._new.groups)
         for group, then in zip(groups, saved, strict=False):
             group.update({key: then[key] for key in _FROM_SCHEDULERS & group.keys() & then.keys()})
@@ -270,7 +273,7 @@ class Change:
         return [float(group.get("lr", 0)) for group in (groups if steps else first)[: len(first)]]
 
     def _merge(self, key: str) -> None:
-        """One that follows a metric, or is not torch's, keeps its state and takes the new settings."""
+        """Give its new settings to a scheduler that keeps its state: one on a metric, or not torch's."""
         if key not in self._old.schedules or STATE + key in self.unfit:
             return
         scheduler = self._schedulers[key]
@@ -289,7 +292,7 @@ def _read(entries: Mapping[str, bytes]) -> dict[str, _Setup]:
 
 
 def _schedulers(optimizer: Optimizer, small: Mapping[str, Any]) -> dict[str, Any]:
-    """The outermost ones. A warm-up comes before the schedule that takes over from it."""
+    """Return the outermost schedulers, a warm-up before the schedule that takes over from it."""
     found: dict[str, Any] = {}
     for name, value in small.items():
         held = attributes(value) if accessors(value) else {}
@@ -344,14 +347,14 @@ def _settings(state: Any, path: str) -> Iterator[tuple[str, Any]]:
 
 
 def _changed_settings(before: dict[str, Any], after: dict[str, Any]) -> set[str]:
-    """Where a scheduler has noted the first rate, `lr` is already its doing."""
+    """Return the settings that differ, less an `lr` that a scheduler has set."""
     keys = after.keys() & before.keys() | _FROM_SCHEDULERS & (after.keys() | before.keys())
     keys -= {"lr"} if "initial_lr" in before and "initial_lr" in after else set()
     return {key for key in keys if not _are_equal(before.get(key), after.get(key))}
 
 
 def _carried_over(first: Any, reached: Any, new: Any) -> Any:
-    """A number that the loop has moved away from its first value keeps its proportion to that."""
+    """Return a setting's new value. One that the loop has moved keeps its proportion to the first."""
     if {type(first), type(reached), type(new)} == {float} and first and reached != first:
         return new * reached / first
     return new
@@ -385,7 +388,7 @@ class Copy:
     originals: Callable[[], Sequence[torch.Tensor]]
 
     def catch_up(self) -> None:
-        """Call once the model is loaded."""
+        """Copy the resumed model's weights into the new state. Call once the model is loaded."""
         access = accessors(self.holder)
         state = access.get() if access else self.holder
         tensors = list(_tensors(state))
@@ -396,7 +399,7 @@ class Copy:
 
 
 def find_copies(added: Mapping[str, Any], models: Sequence[nn.Module]) -> Iterator[Copy]:
-    """Call before the models are loaded. A copy has all of a model's weights, in their order."""
+    """Find added state that has all of a model's weights, in their order. Call before loading."""
     for name, holder in added.items():
         tensors = list(_tensors(access.get() if (access := accessors(holder)) else holder))
         for originals in (view for model in models for view in _views(model)):

@@ -57,7 +57,7 @@ class _CursorV1(msgspec.Struct):
 
 
 def role(record: Record, by_rank: Mapping[int, Record], size: int) -> WriterRole:
-    """A writer stands for each of the ranks whose record goes with the same bulk state as its own."""
+    """Return a writer's role: it stands for every rank whose record goes with the same bulk state."""
     key = record.bulk_key
     ranks = tuple(rank for rank, other in by_rank.items() if other.bulk_key == key)
     return WriterRole(ranks, size, key, by_rank=(JOB_KEY, "ranks"))
@@ -104,7 +104,7 @@ def read(state: Any, rank: int, size: int, origin: str) -> JobState:
 
 
 def _from_version_1(data: bytes, everyones: list[bytes], size: int) -> JobState:
-    """A record from within a step stands for the boundary after that step."""
+    """Convert a record. One from within a step becomes that of the boundary after the step."""
     old = msgspec.msgpack.decode(data, type=_RecordV1)
     cursor, (step, phase, _) = msgspec.msgpack.decode(old.cursor, type=_CursorV1), old.point
     position = Position(cursor.loop, first_epoch=cursor.first_epoch)
@@ -118,7 +118,7 @@ def _from_version_1(data: bytes, everyones: list[bytes], size: int) -> JobState:
 
 
 def last_breath_destination(folder: str, step: int) -> Destination:
-    """This takes no lock, since the job has it, and it prunes nothing."""
+    """Return where a last breath goes. The caller holds the lock, and nothing is pruned."""
     location = step_folders.step_folder(locate(folder), step)
     revive = (location / step_folders.ABANDONED_NAME).delete
     return Destination(location=location, options=Options(), stamp=StepInfo(step, {}), after=revive)
