@@ -17,10 +17,10 @@ import numpy as np
 import torch.distributed as dist
 from results import record
 
+from endospore.api.loading import open_selected
 from endospore.checkpoint import shard_writer
 from endospore.checkpoint.commit import Destination, commit
 from endospore.checkpoint.merge import WriterRole
-from endospore.checkpoint.opening import open_checkpoint
 from endospore.checkpoint.save_group import SaveGroup, _RoundMessage
 from endospore.formats.native import codec
 from endospore.formats.native.manifest import MANIFEST_NAME, ShardFile, shard_name
@@ -210,7 +210,7 @@ def load(folder, shards):
     """The CPU time in which rank 0 opens the checkpoint and plans the reads of its shards."""
     wanted = {name: info for name, info in state_of(0, shards, 1)[1].items() if info.shape}
     began = time.process_time()
-    with open_checkpoint(locate(folder), Options()) as contents:
+    with open_selected(locate(folder), Options()) as contents:
         for name, info in wanted.items():
             (region,) = info.shards
             plan_reads(contents.source, name, np.empty(region.shape, np.float32), region)

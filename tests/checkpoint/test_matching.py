@@ -1,5 +1,6 @@
 """`select`, `rename`, `strict`, and what is said about bad arguments."""
 
+import argparse
 import copy
 
 import numpy as np
@@ -164,3 +165,10 @@ def test_wrong_paths_are_explained(tmp_path):
     es.save({}, tmp_path / "run/step-1")
     with pytest.raises(es.CheckpointNotFoundError, match="series"):
         es.load(tmp_path / "run")
+
+
+def test_a_renamed_branch_keeps_the_types_of_its_containers(tmp_path):
+    held = {"history": [{"loss": 1.0}], "rng": (3, (1, 2), None), "args": argparse.Namespace(lr=0.1)}
+    es.save({"old": {"inner": held}, "pair": ([1], [2])}, tmp_path / "saved")
+    loaded = es.load(tmp_path / "saved", rename={"old.inner": "new", "pair": "two"})
+    assert loaded == {"new": held, "two": ([1], [2])}

@@ -10,10 +10,10 @@ import pytest
 import torch.distributed as dist
 
 import endospore as es
+from endospore.api.loading import open_selected
 from endospore.checkpoint import commit as commits
 from endospore.checkpoint.commit import Destination, commit, commit_for_ranks
 from endospore.checkpoint.merge import WriterRole
-from endospore.checkpoint.opening import open_checkpoint
 from endospore.checkpoint.save_group import SaveGroup
 from endospore.checkpoint.shard_writer import ShardWriter
 from endospore.checkpoint.state_capture import capture
@@ -110,7 +110,7 @@ def test_a_rank_loads_its_part_from_two_files_and_makes_nothing_for_the_other_sh
     read, intersect = folders.read_safetensors, Region.intersect
     monkeypatch.setattr(folders, "read_safetensors", lambda *a, **k: opened.append(a) or read(*a, **k))
     monkeypatch.setattr(Region, "intersect", lambda *a: compared.append(a) or intersect(*a))
-    with open_checkpoint(locate(tmp_path), Options()) as contents:
+    with open_selected(locate(tmp_path), Options()) as contents:
         source = contents.source
         assert len({id(info) for info in source.tensors.values()}) == 3
         for name, info in states[9].source.tensors.items():
@@ -136,7 +136,7 @@ def test_every_rank_gets_back_what_it_held_in_any_placement(tmp_path, seed):
     save_all(tmp_path, states)
     es.verify(tmp_path)
     for rank, state in enumerate(states):
-        with open_checkpoint(locate(tmp_path), Options(reader=(rank, 6))) as saved:
+        with open_selected(locate(tmp_path), Options(reader=(rank, 6))) as saved:
             for name, info in state.source.tensors.items():
                 for index, region in enumerate(info.shards):
                     out = np.empty(region.shape)
@@ -167,7 +167,7 @@ def test_a_plan_is_kept_until_any_ranks_structure_or_the_group_changes(tmp_path,
 
         assert on_ranks(range(3), save) == [None] * 3
         for rank in (0, 2):
-            with open_checkpoint(locate(tmp_path), Options(reader=(rank, 3))) as saved:
+            with open_selected(locate(tmp_path), Options(reader=(rank, 3))) as saved:
                 assert saved.tree["step"] == step
                 for name, array in arrays[rank].items():
                     out = np.empty_like(array)

@@ -120,7 +120,7 @@ def test_a_save_abandoned_midway_keeps_the_old_checkpoint_and_a_new_group_goes_o
     exchange = SaveGroup(store, 1, [0, 1], prefix="first").new_exchange(f"save {tmp_path / 'step-1'}")
     writer = ShardWriter(capture(numbered(2)), set(), WriterRole((1,), 2), rank=1, folder=None)
     compare = exchange.round(lambda: writer.handle(PLAN_REQUEST), b"".join)
-    exchange.round(lambda: writer.handle(compare), b"".join)  # It never obeys the order to write.
+    exchange.round(lambda: writer.handle(compare), b"".join)  # It never answers the request to write.
     wait_for(lambda: len(shards(tmp_path / "step-1")) == 2)
     died.set()
     with pytest.raises(PeerDied):

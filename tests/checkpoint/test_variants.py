@@ -1,6 +1,7 @@
 """A save in a group loses no rank's tensors."""
 
 import json
+import random
 import threading
 from pathlib import Path
 
@@ -115,3 +116,48 @@ def test_one_process_writes_for_ranks_whose_replicas_of_a_shard_differ(group, tm
     commit_for_ranks(writers, Destination(location=locate(tmp_path), options=Options()))
     found = group(4, lambda _: es.load(tmp_path, arrays="numpy")["x"].tolist())
     assert found == [[1, 1, 2, 2]] * 3 + [[1, 1, 7, 7]]
+    es.convert(tmp_path, whole := tmp_path / "whole.safetensors")
+    assert group(4, lambda _: es.load(whole, arrays="numpy")["x"].tolist()) == found
+
+
+def values_of(rank):
+    loader = {"position": 10 * (rank % 2), "order": [{"shard": rank}], "same": 1}
+    return {"w": np.ones(2), "loader": loader, "slots": [np.ones(1), rank], "best": 0.5 if rank else "none"}
+
+
+@pytest.mark.parametrize("name", ["folder", "file.safetensors"])
+def test_each_rank_gets_its_own_plain_values_and_generators(group, tmp_path, name):
+    def round_trip(rank):
+        es.save({**values_of(rank), "rng": random.Random(rank)}, tmp_path / name)
+        es.load_into(state := {**values_of(7), "rng": random.Random()}, tmp_path / name)
+        return {**state, "rng": state["rng"].random()}
+
+    expected = [{**values_of(rank), "rng": random.Random(rank).random()} for rank in range(3)]
+    assert_all_same(group(3, round_trip), expected)
+    others = [*group(2, lambda _: es.load(tmp_path / name)), es.load(tmp_path / name)]
+    assert_all_same([state["loader"] for state in others], [values_of(0)["loader"]] * 3)
+
+
+@pytest.mark.parametrize("name", ["folder", "file.safetensors"])
+def test_convert_keeps_what_each_rank_had(group, tmp_path, name, key):
+    group(3, lambda rank: es.save({"a": state_of(rank), "b": values_of(rank)}, tmp_path / "saved"))
+    select, rename = ["a.late", "a.ragged", "b.loader"], {"a": "", "b.loader": "data"}
+    es.convert(
+        tmp_path / "saved", tmp_path / name, select=select, rename=rename, dtype="fp16", target_key=key
+    )
+    expected = [
+        {
+            "late": state["late"].astype(np.float16),
+            "ragged": state["ragged"],
+            "data": values_of(rank)["loader"],
+        }
+        for rank, state in enumerate(map(state_of, range(3)))
+    ]
+    assert_all_same(group(3, lambda _: es.load(tmp_path / name, key=key)), expected)
+    assert_same(es.load(tmp_path / name, key=key), expected[0])
+    assert es.verify(tmp_path / name, key=key).tensors == 2 + 1 + 2
+
+
+def test_convert_to_another_programs_format_names_what_stays_behind(tmp_path):
+    with pytest.warns(UserWarning, match="differed in 'late', 'ragged', 'scalar'"):
+        es.convert(FIXTURES / "folder", tmp_path / "model.pt")

@@ -8,8 +8,8 @@ import msgspec
 import pytest
 
 import endospore as es
+from endospore.api.loading import open_selected
 from endospore.checkpoint.materialize import NumpyValues, materialize
-from endospore.checkpoint.opening import open_checkpoint
 from endospore.formats.options import Options
 from endospore.storage.locate import locate
 from tests.recovery.runs import Run, endospore_run
@@ -73,6 +73,6 @@ def test_a_save_stores_only_the_tensors_that_differ_for_each_rank(run):
     (variant,) = json.loads((folder / "endospore.json").read_text())["variants"]["entries"]
     assert (variant["name"], variant["ranks"]) == ("seen.weight", [1])
     for rank in range(2):
-        with open_checkpoint(locate(folder), Options(reader=(rank, 2))) as contents:
+        with open_selected(locate(folder), Options(reader=(rank, 2))) as contents:
             seen = materialize(contents, NumpyValues())["seen"]["weight"]
         assert seen.item() == run.trace("epochs", rank)[0]["own"][0]

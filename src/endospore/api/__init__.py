@@ -1,1 +1,1 @@
-"""The checkpoint verbs. They reach for torch only when a torch object or file is involved."""
+"""The public checkpoint functions. They import torch only for a torch object or a torch result."""

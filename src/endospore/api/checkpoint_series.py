@@ -248,6 +248,7 @@ class Checkpoints:
         self._preserve_unreadable()
 
     def _preserve_unreadable(self) -> None:
+        """Protect the checkpoints in which `resume` met damage from being pruned or overwritten."""
         for name in sorted(self._unreadable):
             preserve(self._folder / name)
             self._unreadable.discard(name)
@@ -272,7 +273,7 @@ class Checkpoints:
 def destination_of(
     checkpoints: Checkpoints, step: int, metrics: Mapping[str, str] | None = None
 ) -> Destination:
-    """Where a step of a series goes. A save there takes the series' lock first, and prunes it afterwards."""
+    """The `Destination` for a step of a series. A save there locks the series first, and prunes it after."""
     return Destination(
         location=step_folders.step_folder(checkpoints._folder, step),
         options=checkpoints._options,
@@ -283,6 +284,8 @@ def destination_of(
 
 
 class _Candidate(NamedTuple):
+    """A step that `resume` may load. One with a `problem` is known to be unusable, and is only reported."""
+
     step: int
     name: str
     problem: str | None = None

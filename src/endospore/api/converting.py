@@ -8,9 +8,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 from endospore.api.loading import open_selected, warn_of_foreign
 from endospore.api.saving import write_contents
+from endospore.checkpoint.load_report import listed
 from endospore.checkpoint.presets import preset
 from endospore.checkpoint.selection import Rename, Select, Selection
 from endospore.errors import CheckpointError, CheckpointNotFoundError, EndosporeError, UsageError
@@ -18,15 +20,18 @@ from endospore.formats import catalog
 from endospore.formats.huggingface.companions import CONFIGS, Companions, companions
 from endospore.formats.huggingface.file_names import INDEX, SHARD, entry_file, weights_name
 from endospore.formats.mindspore import dialect
+from endospore.formats.native import codec, variants
+from endospore.formats.native.file import write_file
 from endospore.formats.options import Options
 from endospore.storage.local import LocalLocation
 from endospore.storage.locate import locate
 from endospore.storage.location import Location, PathLike
 from endospore.tensors import tree
+from endospore.tensors.assembly import Part
 from endospore.tensors.cast import Cast, float_dtype
 from endospore.tensors.dtypes import DType
 from endospore.tensors.meter import Progress, ProgressMeter
-from endospore.tensors.tensor_source import Contents
+from endospore.tensors.tensor_source import Contents, TensorSource, whole_tensor
 from endospore.tensors.threads import for_each
 
 
@@ -125,7 +130,7 @@ def _real(location: Location) -> str:
 
 
 def refuse_overwriting(inputs: Sequence[Location], target: Location) -> None:
-    """Refuse a target that is an input, holds one, or is a file inside one."""
+    """Raise `UsageError` if `target` is one of `inputs`, contains one, or exists inside one."""
     out, kind = _real(target).rstrip("/"), target.kind()
     for location in inputs:
         given = _real(location).rstrip("/")
@@ -143,6 +148,8 @@ def refuse_overwriting(inputs: Sequence[Location], target: Location) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class _Converter:
+    """The settings of one `convert` call. `run` converts one checkpoint with them."""
+
     reading: Options
     writing: Options
     select: Select | None
@@ -158,8 +165,8 @@ class _Converter:
         options = replace(options, every_name=not options.deduplicate and options.key is None)
         if chosen is catalog.FOLDER:
             catalog.require_no_other(chosen, target, options)
-        with open_selected(source, self.reading, Selection(self.select)) as opened:
-            warn_of_foreign(contents := opened, source)
+        with open_selected(source, self.reading) as opened:
+            warn_of_foreign(contents := Selection(self.select).of(opened), source)
             for rename in self.renames:
                 contents = renamed(contents, rename)
             tensors = (
@@ -168,7 +175,10 @@ class _Converter:
                 else Cast(contents.source, self.dtype, keep=_scales(contents))
             )
             tensors = self.meter.watch(tensors) if self.meter else tensors
-            write_contents(replace(contents, source=tensors), target, options)
+            own = self._variants(opened, contents) if opened.variants else None
+            if own and chosen is not catalog.FOLDER:
+                contents, own = _embedded(contents, own, target, has_room=chosen.sink is write_file), None
+            write_contents(replace(contents, source=tensors), target, options, own)
         if self.meter:
             self.meter.finish(tensors)
         if model.left_behind and self.config is None:
@@ -177,7 +187,28 @@ class _Converter:
         nbytes = sum(info.nbytes for info in tensors.tensors.values())
         return Conversion((str(target),), chosen.name, len(tensors.tensors), nbytes)
 
+    def _variants(self, opened: Contents, result: Contents) -> variants.RankVariants | None:
+        """What differed between the source's ranks, selected, renamed and cast as `result` is."""
+
+        def change(root: Any) -> Any:
+            root = Selection(self.select).apply(root, allow_empty=True)
+            for rename in self.renames:
+                root = _renaming(root, opened.source, rename).apply(root)
+            return root
+
+        own = variants.converted(opened.variants, opened.source, opened.tree, change, result.tree)
+        if self.dtype is not None:
+            keep, tensors = _scales(result), []
+            for variant, part in own.tensors:
+                source = part.source if variant.name in keep else Cast(part.source, self.dtype)
+                info = source.tensors[part.name]
+                variant.tensor = codec.TensorRecord.of(whole_tensor(info.dtype, info.shape))
+                tensors.append((variant, Part(source, part.name)))
+            own = own._replace(tensors=tensors)
+        return own if own.tensors or own.values else None
+
     def _companions(self, source: Location, target: Location) -> Companions:
+        """The config, tokenizer and other files to copy beside the weights of a Hugging Face folder."""
         dtype = self.dtype.name if self.dtype else None
         if self.config is not None:
             folder = self.config.parent if self.config.name in CONFIGS else self.config
@@ -193,8 +224,24 @@ class _Converter:
         return companions(source, dtype=dtype) if is_models else Companions()
 
 
+def _embedded(
+    contents: Contents, own: variants.RankVariants, target: Location, *, has_room: bool
+) -> Contents:
+    """Put what other ranks had in a safetensors file's metadata, or warn that it stays behind."""
+    nbytes = sum(part.source.tensors[part.name].nbytes for _, part in own.tensors)
+    if has_room and nbytes <= variants.MAX_EMBEDDED_BYTES:
+        return replace(contents, metadata={**contents.metadata, variants.METADATA_KEY: variants.embed(own)})
+    names = listed(sorted({variant.name for variant, _ in own.tensors})) or "some plain values"
+    warnings.warn(
+        f"the ranks that saved it differed in {names}, and {target} has room only for the lowest rank's. "
+        "To resume each rank exactly, convert to a folder.",
+        stacklevel=4,
+    )
+    return contents
+
+
 def _scales(contents: Contents) -> set[str]:
-    """The tensors that are parts of quantized ones, and so have the only types that will do."""
+    """The names of the tensors inside quantized ones, such as their scales, which must not be cast."""
     records = (node for _, node in tree.nodes(contents.tree) if tree.is_composite_tensor(node))
     return {
         ref.name for node in records if node.kind == "quantized" for ref in tree.tensor_refs(node).values()
@@ -202,19 +249,22 @@ def _scales(contents: Contents) -> set[str]:
 
 
 def renamed(contents: Contents, rename: Rename) -> Contents:
-    """A state under other names. Here a preset may go by the shapes of its tensors."""
+    """Apply one renaming. Unlike `Selection`, this also takes a preset that needs the tensors' shapes."""
+    return _renaming(contents.tree, contents.source, rename).of(contents)
+
+
+def _renaming(root: Any, source: TensorSource, rename: Rename) -> Selection:
     if isinstance(rename, str):
-        tensors = contents.source.tensors
         rename = preset(
-            rename, {n: tensors[ref.name].shape for n, ref in tree.tensor_refs(contents.tree).items()}
+            rename, {n: source.tensors[ref.name].shape for n, ref in tree.tensor_refs(root).items()}
         )
-    return Selection(rename=rename).of(contents)
+    return Selection(rename=rename)
 
 
 def _convert_folder(
     job: _Converter, look: catalog.PathProbe, folder: Location, files: str | Callable[[str], object] | None
 ) -> Conversion:
-    """Convert every file that can be, and then report those that could not."""
+    """Convert each checkpoint file of a folder, then raise one error that lists those that failed."""
     wanted = (lambda name: fnmatchcase(name, files)) if isinstance(files, str) else files or bool
     sources = [file for file in catalog.checkpoint_files(look) if wanted(file.name)]
     if not sources:

@@ -1,4 +1,7 @@
-"""Choosing between the plain walkers and torch's. A process that has not imported torch has no tensors."""
+"""Picks the torch or the NumPy-only way to capture, restore and build a state.
+
+A process that has not imported torch has no torch objects, so saving and loading there never import it.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +25,7 @@ Arrays: TypeAlias = Literal["torch", "numpy"] | None
 
 
 def capture(state: Any) -> Contents:
+    """Describe a live state as a tree and a `LiveSource`, without copying its tensors."""
     if "torch" not in sys.modules:
         return plain.capture(state)
     from endospore.pytorch.state.capture import capture
@@ -30,6 +34,7 @@ def capture(state: Any) -> Contents:
 
 
 def restorer(contents: Contents, selection: Selection, *, strict: bool) -> Restore:
+    """The object that will load `contents` into a live state."""
     if "torch" not in sys.modules:
         return Restore(contents, selection, strict=strict)
     from endospore.pytorch.state.restore import TorchRestore
@@ -38,7 +43,11 @@ def restorer(contents: Contents, selection: Selection, *, strict: bool) -> Resto
 
 
 def current_save_group(*, local: bool = False) -> SaveGroup:
-    """The ranks that a collective call involves: the installed group, or else the default process group."""
+    """The ranks that take part in a collective save or load.
+
+    That is this process alone with `local`, else the group that a `Job` has installed, else the ranks of the
+    default process group, if there is one.
+    """
     if local:
         return SaveGroup.alone()
     if group := installed_save_group():
@@ -51,12 +60,16 @@ def current_save_group(*, local: bool = False) -> SaveGroup:
 
 
 def as_this_rank(options: Options, group: SaveGroup | None = None) -> Options:
-    """Options that read this rank's own tensors. Its group is the current one, unless another is given."""
+    """Return `options` set to read this rank's own values, wherever the saving ranks differed.
+
+    The rank is counted in `group` if that has several ranks, and otherwise in the current save group.
+    """
     group = group if group and group.size > 1 else current_save_group()
     return replace(options, reader=(group.ranks.index(group.rank), group.size))
 
 
 def values(arrays: Arrays) -> NumpyValues:
+    """The factory of loaded values for the `arrays=` argument of `load` and `open`."""
     if arrays not in (None, "torch", "numpy"):
         raise UsageError(f"arrays must be 'torch', 'numpy', or None for each as it was saved; got {arrays!r}")
     return NumpyValues() if arrays == "numpy" else _LazyTorchValues(always=arrays == "torch")

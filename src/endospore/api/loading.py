@@ -13,11 +13,12 @@ from endospore.api.live import Arrays
 from endospore.checkpoint import pending
 from endospore.checkpoint.load_report import LoadReport
 from endospore.checkpoint.materialize import materialize
-from endospore.checkpoint.opening import open_checkpoint
 from endospore.checkpoint.save_group import TIMEOUT_S, Exchange
 from endospore.checkpoint.selection import Rename, Select, Selection
 from endospore.checkpoint.state_restore import Restore
+from endospore.formats import catalog
 from endospore.formats.options import Options
+from endospore.formats.readers import closing_on_error
 from endospore.storage.locate import locate
 from endospore.storage.location import Location, PathLike
 from endospore.tensors.tensor_source import Contents
@@ -25,9 +26,14 @@ from endospore.tensors.tree import foreign_objects
 
 
 def open_selected(location: Location, options: Options, selection: Selection | None = None) -> Contents:
-    """`open_checkpoint`, once this process's background save has ended."""
+    """Open a checkpoint of any format, or the selected part of it. The caller closes the result.
+
+    This first waits for the process's background save, and raises its error if it was saving to this path.
+    """
     pending.wait_for_save(about=str(location))
-    return open_checkpoint(location, options, selection)
+    with closing_on_error() as opened:
+        contents = opened.enter_context(catalog.open_contents(location, options))
+        return selection.of(contents) if selection else contents
 
 
 def load(
@@ -56,7 +62,7 @@ def load(
 
 
 def warn_of_foreign(contents: Contents, location: Location) -> None:
-    """Say which objects of a pickle are only data from here on."""
+    """Warn of the objects in a pickled checkpoint that are loaded as data, not as their classes."""
     if contents.format in ("torch", "dcp") and (found := foreign_objects(contents.tree)):
         listed = ", ".join(
             f"{name or 'the state'!r:.80} ({kind!r:.80})" for name, kind in list(found.items())[:5]
@@ -111,7 +117,11 @@ def fill(
     *,
     strict: bool,
 ) -> LoadReport:
-    """Load into a state in three rounds: plan, compare, read. No rank reads unless the plans all hold."""
+    """Load a checkpoint into a live state. Every rank of the exchange calls this.
+
+    There are three rounds: match names, check the match, and read. If any rank fails one, all raise, so a
+    mismatch on one rank changes the state of none.
+    """
     restore: Restore
     report = LoadReport()
 

@@ -13,6 +13,7 @@ from endospore.checkpoint.save_group import TIMEOUT_S, Exchange, SaveGroup
 from endospore.checkpoint.selection import Rename, Select, Selection
 from endospore.checkpoint.shard_writer import Stage
 from endospore.checkpoint.state_capture import LiveSource
+from endospore.formats.native.variants import RankVariants
 from endospore.formats.options import Options
 from endospore.pytorch.activity import blocking_save
 from endospore.storage.locate import locate
@@ -77,13 +78,24 @@ def save_async(
     return PreparedSave(state, destination, group, Selection(select, rename), timeout_s).start()
 
 
-def write_contents(contents: Contents, location: Location, options: Options) -> None:
-    """Stream any tree and source into the format for a location, from this process alone."""
-    commit(contents, Destination.at(location, options), SaveGroup.alone().new_exchange("save"))
+def write_contents(
+    contents: Contents, location: Location, options: Options, rank_variants: RankVariants | None = None
+) -> None:
+    """Write an opened or assembled checkpoint to `location`, from this process alone.
+
+    It is streamed in bounded memory, and durable on return. `rank_variants` is stored if the target is a
+    folder.
+    """
+    destination = replace(Destination.at(location, options), rank_variants=rank_variants)
+    commit(contents, destination, SaveGroup.alone().new_exchange("save"))
 
 
 class PreparedSave:
-    """A live state, captured, with its place among the group's saves taken."""
+    """A save whose state has been captured. Call `run` to write it now, or `start` for the background.
+
+    Every rank of the group must make one. The constructor waits for the previous background save. If it
+    fails, it tells the other ranks, whose saves then raise too.
+    """
 
     @blocking_save()
     def __init__(

@@ -47,7 +47,11 @@ def verify_location(
     watch: Watch = lambda source: source,
     depth: int = 0,
 ) -> Verification:
-    """With a selection, a folder's other files are only named."""
+    """Do the work of `verify`. With a `selection`, a folder's other files are listed but not checked.
+
+    `watch` wraps each source before it is read, as for a progress bar. `depth` counts the folders entered so
+    far.
+    """
     failures: list[CheckpointError] = []
     with open_selected(location, replace(options, every_name=True, reader="all"), selection) as contents:
         try:
@@ -84,6 +88,7 @@ def verify_location(
 
 
 def _verify_neighbour(location: Location, key: bytes | None, watch: Watch, depth: int) -> Verification:
+    """Verify another checkpoint in the same folder, with the key and failing that without it."""
     try:
         return verify_location(location, Options(key=key), None, watch, depth)
     except WrongKeyError:

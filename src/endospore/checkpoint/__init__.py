@@ -1,1 +1,1 @@
-"""State trees, and how they are planned, committed, found again and checked. No torch in here."""
+"""Capturing, saving, restoring and verifying state trees, in any format. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""New values from saved nodes, each as like as it can be to the live value that it will replace.
+"""Builds a new Python value from a saved node, with the types of the live value that it replaces.
 
 Formats lose things that a program depends on: DCP turns keys into text, and `torch.save` files that
 `weights_only` can read have no paths or enums. The live value, the *template*, says what they were.
@@ -29,20 +29,22 @@ _LIKE_A_NUMBER = re.compile(r"[-(0-9]|True$|False$|None$")
 
 
 class ValueBuilder(ABC):
+    """The half of `Restore` that makes new values. The subclass makes tensors and records failures."""
+
     values = NumpyValues()
     #: The format that the nodes come from.
     format: str
 
     @abstractmethod
     def new_tensor(self, saved: TensorRef | ObjectNode, template: Any, name: str) -> Any:
-        """The tensor for a reference, or for a record of a tensor's parts."""
+        """Make the tensor for a `TensorRef`, or for the node of a sparse, quantized or nested tensor."""
 
     @abstractmethod
     def cannot_build(self, name: str, problem: str) -> None:
-        """Note that a saved value cannot be made, so that the live one stays."""
+        """Record that the saved value at `name` cannot be made. The live value is then kept."""
 
     def needs_template(self, saved: Any) -> bool:
-        """Whether a template could change what `build` makes. Getting one can have side effects."""
+        """Whether `build` needs a template for this node. Calling `state_dict()` can have side effects."""
         kind = type(saved)
         if (
             kind in (TensorRef, ObjectNode)
@@ -58,6 +60,7 @@ class ValueBuilder(ABC):
         return kind in tree.SEQUENCES and not tree.is_flat(saved) and any(map(self.needs_template, saved))
 
     def build(self, saved: Any, template: Any, name: str) -> Any:
+        """The value for a saved node. `template` is the live value or None, and `name` its dotted name."""
         kind = type(saved)
         if kind in tree.SCALARS:
             return self._scalar(saved, template, name) if self.format in _LOSSY else saved
@@ -145,7 +148,7 @@ class ValueBuilder(ABC):
         return tree.like(saved, items)
 
     def _keys(self, saved: Any, known: Mapping[Any, Any], name: str) -> list[Any]:
-        """The saved keys. Those that became text are as the template has them."""
+        """The saved keys, with those that the format turned into text given the template's type again."""
         example = next(iter(known), None)
         if not all(type(key) is str for key in saved):
             return [key if type(key) is str else self.build(key, example, name) for key in saved]
@@ -177,7 +180,7 @@ class ValueBuilder(ABC):
             return template
 
     def _foreign(self, saved: ObjectNode, template: Any, name: str) -> Any:
-        """A pickle spells an enum's member as an attribute of its class, or as a call of it."""
+        """Build a pickled object. Only a member of the template's enum can be made without running code."""
         if isinstance(template, Enum) and type(template).__name__ in saved.class_name.split(".")[-2:]:
             arguments = saved.get("args")
             value = arguments[0] if type(arguments) is tuple and arguments else None
@@ -191,6 +194,7 @@ class ValueBuilder(ABC):
 
 
 def holds_only_dicts(value: Any) -> bool:
+    """Whether a value is an empty dict, or dicts of empty dicts. DCP stores nothing for those."""
     return isinstance(value, Mapping) and all(map(holds_only_dicts, value.values()))
 
 

@@ -1,4 +1,9 @@
-"""A save, by one rank or many: plan, write shards under fresh names, write the manifest, clear up."""
+"""Runs a save, by one rank or many.
+
+The lowest rank, the *leader*, plans who writes what. Each rank writes a shard file under a new name. The
+leader then writes the manifest, which is the commit, and deletes the shards of the checkpoint that it
+replaced.
+"""
 
 from __future__ import annotations
 
@@ -60,23 +65,24 @@ from endospore.formats.native.manifest import (
 )
 from endospore.formats.options import Options
 from endospore.storage.location import Location, Lock
-from endospore.tensors.assembly import Assembly, Part
-from endospore.tensors.tensor_source import Contents, TensorSource
+from endospore.tensors.assembly import Assembly, Part, Parts, SameShards
+from endospore.tensors.tensor_source import Contents, TensorSource, whole_tensor
+from endospore.tensors.tree import unique
 
 _LOCK_WAIT_S = 60.0
 _SAVE_TO_A_FOLDER = "Save to a folder, or give state that differs between ranks a key of its own."
 
 _log = logging.getLogger("endospore")
 
-#: Given each writer's report, yields the next request for each. The last are empty.
+#: Is sent each writer's reply, and yields the next request for each. The last requests are empty.
 _Rounds = Generator[list[bytes], list[bytes], None]
 
 
 @dataclass
 class _LastSave:
-    """What a leader keeps for its group's next save. Both parts serve only where the content is the same."""
+    """The leader's cache from its group's last save, used where the ranks send the same again."""
 
-    #: The trees of its pieces, by digest.
+    #: The decoded pieces of the ranks' trees, by digest.
     trees: dict[str, Any] = field(default_factory=dict)
     planner: SavePlanner | None = None
 
@@ -90,13 +96,18 @@ def _nothing() -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class Destination:
+    """Where a save goes, in which format, and what the leader does before and after it."""
+
     location: Location
     options: Options
     #: None for a checkpoint folder, which the ranks write side by side.
     sink: Sink | None = None
     stamp: StepInfo | None = None
     #: Whether to refuse a format that has no room for the weights that differ between ranks.
+    #: Otherwise the lowest rank's are written, with a warning.
     lossless: bool = False
+    #: For a folder that one process writes: what other ranks had, as `convert` carries it over.
+    rank_variants: variants.RankVariants | None = None
     #: Run by the leader alone: before anything is written, and once the checkpoint is durable.
     before: Callable[[], None] = _nothing
     after: Callable[[], None] = _nothing
@@ -116,9 +127,11 @@ def commit(
     stage: Stage = lambda source: source,
     role: WriterRole | None = None,
 ) -> None:
-    """Write a checkpoint. Every rank of the exchange calls this, and all return or all raise.
+    """Write a checkpoint, which is durable on return. Every rank calls this, and all return or all raise.
 
-    By default, each stands for its own place in the group.
+    `volatile` names the tensors, such as module buffers, that a format without room may take from the lowest
+    rank alone. `stage` is given the tensors that this rank must write, and may return a copy. `role` says
+    whose state `contents` is; by default, this rank's.
     """
     group = exchange.group
     with contextlib.closing(_Commit(destination, group, contents.metadata)) as save:
@@ -132,7 +145,10 @@ def commit(
 def commit_for_ranks(
     writers: Mapping[int, RequestHandler], destination: Destination, *, at_once: int = 1
 ) -> None:
-    """Lead a save to a folder by `ShardWriter`s, here or on other hosts, that are given by their ranks."""
+    """Write a checkpoint folder through `ShardWriter`s, here or on other hosts, with no process group.
+
+    `writers` has a handler for each writer, by rank. Up to `at_once` of them are called at the same time.
+    """
     assert destination.sink is None
     with (
         contextlib.closing(_Commit(destination, SaveGroup.alone(), {})) as save,
@@ -149,6 +165,8 @@ def commit_for_ranks(
 
 
 class _Commit:
+    """One save on one rank. On the leader, it holds the folder's lock from the first write until `close`."""
+
     def __init__(self, destination: Destination, group: SaveGroup, metadata: Mapping[str, str]) -> None:
         self._to = destination
         self._group = group
@@ -163,21 +181,46 @@ class _Commit:
         self._keep: set[str] | None = None
 
     def alone(self, contents: Contents, stage: Stage) -> None:
+        """Save from a single process."""
         for name, info in contents.source.tensors.items():
             require_complete(name, info)
         source = stage(contents.source)
         self._to.before()
         if self._to.sink:
             self._to.sink(replace(contents, source=source), self._to.location, self._to.options)
+        elif self._to.rank_variants:
+            self._open_folder()
+            self._publish(self._write_with_variants(contents, source, self._to.rank_variants))
         else:
             self._open_folder()
             file = write_shard(source, self._folder / shard_name(self._group.rank, self._token), self._key)
             self._publish(self._manifest(contents.tree, contents.partial, [file]))
         self._to.after()
 
+    def _write_with_variants(
+        self, contents: Contents, source: TensorSource, own: variants.RankVariants
+    ) -> Manifest:
+        """Write one shard file with the whole tensors and their variants, and return its manifest."""
+        tensors, entries = dict(source.tensors), []
+        parts: dict[str, Parts] = {name: SameShards(source, name) for name in tensors}
+        for variant, part in own.tensors:
+            key = unique(f"{variant.name} of rank {variant.ranks[0]}", tensors)
+            tensors[key], parts[key] = part.source.tensors[part.name], SameShards(part.source, part.name)
+            entries.append(msgspec.structs.replace(variant, stored=(0, key)))
+        location = self._folder / shard_name(self._group.rank, self._token)
+        file = write_shard(Assembly(tensors, parts), location, self._key)
+        manifest = self._manifest(contents.tree, contents.partial, [file])
+        manifest.tensors = {
+            name: TensorPlacement.at(whole_tensor(info.dtype, info.shape), [(0, name)])
+            for name, info in source.tensors.items()
+        }
+        manifest.variants = variants.Variants(own.world_size, entries, own.values)
+        return manifest
+
     def together(
         self, contents: Contents, exchange: Exchange, volatile: Set[str], role: WriterRole, stage: Stage
     ) -> None:
+        """Answer the leader's requests until it has none. The leader also runs `lead` between the rounds."""
         group = self._group
         folder = None if self._to.sink and group.is_leader else self._folder
         writer = ShardWriter(
@@ -192,7 +235,10 @@ class _Commit:
     # The rest runs on the leader.
 
     def lead(self, ranks: Sequence[int], own: ShardWriter | None = None) -> _Rounds:
-        """`own` is the writer in this process, of the first of `ranks`."""
+        """Yield a request for each writer, and be sent their replies, until the checkpoint is committed.
+
+        The last requests are empty. `own` is the writer in this process, which is the first of `ranks`.
+        """
         local_plans: list[LocalPlan] = _decoded((yield [PLAN_REQUEST] * len(ranks)), LocalPlan)
         pieces = dict(own.pieces) if own else {}
         last = _last_saves.setdefault(self._group, _LastSave())
@@ -230,18 +276,38 @@ class _Commit:
             n: file for n, file in zip(numbers, _decoded(reports, ShardFile | None), strict=True) if file
         }
         self._require_visible({ranks[places[n]]: file for n, file in files.items()})
-        world_size = local_plans[0].role.world_size
+        roles = [local_plan.role for local_plan in local_plans]
+        world_size, values = roles[0].world_size, self._value_variants(merged, roles)
         if self._to.sink:
             assert own is not None
-            self._write_whole(merged, plan, world_size, files, {numbers[0]: own.share})
+            self._write_whole(merged, plan, world_size, values, files, {numbers[0]: own.share})
         else:
-            self._publish(self._sharded_manifest(merged, plan, world_size, files))
+            self._publish(self._sharded_manifest(merged, plan, world_size, values, files))
         self.close()
         self._to.after()
         yield [b""] * len(ranks)
 
+    def _value_variants(self, merged: Merged, roles: Sequence[WriterRole]) -> list[variants.ValueVariant]:
+        """The plain values to store for other ranks than the lowest. Only our own formats have room."""
+        if not merged.differing or roles[0].by_rank:  # a job keeps them in each rank's record
+            return []
+        if self._to.sink not in (None, write_file):
+            if self._to.lossless:
+                _warn_of_loss(listed(list(dict.fromkeys(value.name for value in merged.differing))))
+            return []
+        return [
+            variants.ValueVariant(
+                path, sorted(r for w in writers for r in roles[w].ranks), msgspec.Raw(encoded)
+            )
+            for _, path, writers, encoded in merged.differing
+        ]
+
     def _storable(self, plan: SavePlan) -> list[DifferingShard]:
-        """A folder holds all that differs between ranks, our single file a little, and other formats none."""
+        """Those of the shards that differ between ranks for which a single-file or foreign format has room.
+
+        Our safetensors file has room for a few, and other formats for none. Dropping any but volatile ones
+        raises `UsageError` if the destination is `lossless`.
+        """
         room = variants.MAX_EMBEDDED_BYTES if self._to.sink is write_file else -1
         are_whole = all(len(plan.tensors[shard.name].places) == 1 for shard in plan.own)
         if are_whole and sum(shard.info.nbytes for shard in plan.own) <= room:
@@ -274,7 +340,12 @@ class _Commit:
         sweep(self._folder, keep=self._keep)
 
     def _sharded_manifest(
-        self, merged: Merged, plan: SavePlan, world_size: int, files: Mapping[int, ShardFile]
+        self,
+        merged: Merged,
+        plan: SavePlan,
+        world_size: int,
+        values: list[variants.ValueVariant],
+        files: Mapping[int, ShardFile],
     ) -> Manifest:
         manifest = self._manifest(merged.tree, merged.partial, list(files.values()))
         index = {writer: position for position, writer in enumerate(files)}
@@ -290,8 +361,9 @@ class _Commit:
             manifest.layouts = [
                 TensorPlacement.at(s.info, [(index[w], end) for w, end in s.places]) for s in layouts
             ]
-        if own := [_variant(shard, (index[shard.writer], shard.key)) for shard in plan.own]:
-            manifest.variants = variants.Variants(world_size, own)
+        own = [_variant(shard, (index[shard.writer], shard.key)) for shard in plan.own]
+        if own or values:
+            manifest.variants = variants.Variants(world_size, own, values)
         return manifest
 
     def _write_whole(
@@ -299,10 +371,11 @@ class _Commit:
         merged: Merged,
         plan: SavePlan,
         world_size: int,
+        values: list[variants.ValueVariant],
         files: Mapping[int, ShardFile],
         in_memory: Mapping[int, TensorSource],
     ) -> None:
-        """Give the sink all the tensors, from the leader's memory and the other ranks' files."""
+        """Write a format that has one writer, from the leader's memory and the others' shard files."""
         assert self._to.sink is not None
         options, metadata = self._to.options, dict(self._metadata)
         shards = {n: Shard(self._folder, file, options, among=len(files)) for n, file in files.items()}
@@ -312,11 +385,21 @@ class _Commit:
         parts = {name: LayoutParts(name, spread.places, sources) for name, spread in plan.tensors.items()}
         source = Assembly(tensors, parts, owns=shards.values())
         with Contents(merged.tree, source, metadata=metadata, partial=frozenset(merged.partial)) as whole:
-            if own := [(_variant(shard), Part(sources[shard.writer], shard.key)) for shard in plan.own]:
-                metadata[variants.METADATA_KEY] = variants.embed(world_size, own)
+            own = [
+                (
+                    _variant(s),
+                    Part(shards[s.writer].opened if s.writer in shards else in_memory[s.writer], s.key),
+                )
+                for s in plan.own
+            ]
+            if own or values:
+                metadata[variants.METADATA_KEY] = variants.embed(
+                    variants.RankVariants(world_size, own, values)
+                )
             self._to.sink(whole, self._to.location, options)
 
     def _require_visible(self, files: Mapping[int, ShardFile]) -> None:
+        """Raise `StorageError` unless the leader can see the shard file of every rank."""
         present = set(self._folder.list()) if files else set()
         # An NFS client's listing can be out of date, so a file that is not in it is looked up by name.
         unlisted = {
@@ -337,6 +420,7 @@ class _Commit:
         )
 
     def _publish(self, manifest: Manifest) -> None:
+        """Commit by writing the manifest, and then `close`."""
         assert self._lock is not None
         # If writing the manifest fails it may yet have arrived, so for now neither set of shards may go.
         self._keep = None
@@ -350,7 +434,7 @@ class _Commit:
         self.close()
 
     def close(self) -> None:
-        """Delete the shards that lost: the old ones after a commit, ours after a failure."""
+        """Delete the old shards after a commit, or ours after a failure, and release the lock."""
         lock, self._lock = self._lock, None
         if lock is None:
             return
@@ -363,7 +447,7 @@ class _Commit:
 
 
 def _decoded(reports: Sequence[bytes], kind: Any) -> list[Any]:
-    """Replicas send the same bytes, which are read once."""
+    """Decode each writer's reply as `kind`. Equal replies, as replicas send, are decoded once."""
     decode = msgspec.msgpack.Decoder(kind).decode
     try:
         found = {report: decode(report) for report in set(reports)}
@@ -373,7 +457,7 @@ def _decoded(reports: Sequence[bytes], kind: Any) -> list[Any]:
 
 
 def _first_holders(local_plans: Sequence[LocalPlan], digests: Set[str]) -> list[list[str]]:
-    """For each local_plan, those of the digests that no earlier one has."""
+    """For each writer, the pieces to ask it for: those of `digests` that no earlier writer has."""
     left, found = set(digests), []
     for local_plan in local_plans:
         found.append(its := list(left.intersection(local_plan.pieces)) if left else [])
@@ -384,7 +468,7 @@ def _first_holders(local_plans: Sequence[LocalPlan], digests: Set[str]) -> list[
 def _planned(
     local_plans: list[LocalPlan], pieces: Mapping[str, bytes], last: _LastSave
 ) -> tuple[Merged, SavePlanner]:
-    """The trees are merged for each save, as plain values change. A planner is kept while it fits."""
+    """Merge the writers' trees, and return that with a planner: the last save's if it still fits."""
     piece, roles = codec.piece_reader(pieces, last.trees), [local_plan.role for local_plan in local_plans]
     merged = merge(
         [piece(local_plan.tree) for local_plan in local_plans], [min(role.ranks) for role in roles]

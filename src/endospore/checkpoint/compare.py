@@ -1,4 +1,4 @@
-"""Looking at the values of checkpoints in bounded memory: their statistics, and how two differ."""
+"""Statistics of a checkpoint's tensors, and the differences between two checkpoints, in bounded memory."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def _widened(values: Array) -> Array:
 def _piecewise(
     source: TensorSource, names: Iterable[str], work: Callable[[str, Region], T]
 ) -> dict[str, list[T]]:
-    """What `work` makes of each piece of each tensor, in order."""
+    """Call `work` on small regions of each named tensor, on several threads. Returns its results by name."""
     pieces = []
     for name in names:
         require_cover(source, name, source.tensors[name].region)
@@ -57,7 +57,7 @@ def _piecewise(
 
 @dataclass(frozen=True)
 class Statistics:
-    """The range and mean are over the finite elements, if there are any; for complex ones, of their size."""
+    """Counts of a tensor's elements, and the range and mean of the finite ones (of `abs` if complex)."""
 
     nans: int
     infinities: int
@@ -68,7 +68,7 @@ class Statistics:
 
 
 def statistics(source: TensorSource) -> dict[str, Statistics]:
-    """For every tensor that has elements, and whose type NumPy can count in."""
+    """Read each tensor and measure it. Empty tensors and packed types, such as int4, are left out."""
 
     def measure(name: str, region: Region) -> Statistics:
         values = _widened(_values(source, name, region))
@@ -99,6 +99,8 @@ def statistics(source: TensorSource) -> dict[str, Statistics]:
 
 @dataclass(frozen=True)
 class Difference:
+    """One name at which two states differ. `values` is for tensors, and `value` for a plain value."""
+
     name: str
     kind: Literal["only-left", "only-right", "shape", "dtype", "values", "value"]
     left: str | None = None
@@ -171,12 +173,13 @@ def are_equal(source: TensorSource, one: str, other: str) -> bool:
 
 
 def _entries(contents: Contents) -> tuple[TensorSource, dict[str, Any]]:
+    """A state's tensors and numbers as a flat source, and its other values by name."""
     flat = Flat(contents)
     others = set(flat.left_out)
     return flat.contents.source, {name: node for name, node in tree.nodes(contents.tree) if name in others}
 
 
 def _same(one: Any, other: Any) -> bool:
-    """Formats differ over lists and tuples, and a NaN is not equal to itself."""
+    """Whether two plain values are equal, counting a list as equal to a tuple and a NaN to a NaN."""
     one, other = (list(value) if type(value) in tree.SEQUENCES else value for value in (one, other))
     return bool(type(one) is type(other) and one == other) or encode_tree(one) == encode_tree(other)

@@ -1,4 +1,4 @@
-"""Values of any size in one of torch's key-value stores."""
+"""The interface of torch's key-value stores, and a way to set a value that is too large for one request."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a load found, and how a mismatch is put to the user."""
+"""`LoadReport`, and the message of a `MismatchError`."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class LoadReport:
 
 
 def listed(names: Sequence[str]) -> str:
-    """Names for a message, whose length must not grow with the checkpoint."""
+    """Join names for a message, with at most `MOST_NAMED` of them spelled out."""
     more = f" and {len(names) - MOST_NAMED:,} more" if len(names) > MOST_NAMED else ""
     return ", ".join(f"{name!r:.200}" for name in names[:MOST_NAMED]) + more
 

@@ -1,4 +1,4 @@
-"""A saved state as fresh Python objects."""
+"""Reads a whole checkpoint into new Python objects, as `endospore.load` returns them."""
 
 from __future__ import annotations
 
@@ -12,16 +12,17 @@ from endospore.tensors.tensor_source import Contents, Read, TensorRef, plan_read
 
 
 class NumpyValues:
-    """Turns stored leaves into what the user gets. `pytorch/` has the counterpart that makes torch's."""
+    """Makes the values that a load returns, with NumPy arrays for tensors. `TorchValues` makes torch's."""
 
     def tensor(self, array: Array, dtype: DType, kind: str) -> Any:
+        """The value for an array in `dtype`'s carrier type. `kind` is that of its `TensorRef`."""
         return array if dtype.numpy is dtype.carrier else array.view(dtype.numpy)
 
     def symbol(self, symbol: tree.Symbol) -> Any:
         return objects.plain_value(symbol)
 
     def record(self, record: tree.ObjectNode) -> Any:
-        """The value of a record whose parts are values already."""
+        """The value for an `ObjectNode` whose items have been converted already."""
         if record.kind == "foreign":
             return objects.ForeignObject(record.class_name, record)
         return objects.namespace(record) if record.kind == "namespace" else dict(record)

@@ -1,4 +1,7 @@
-"""One tree from those of all the ranks that save together."""
+"""Merges the state trees of the ranks that save together into the checkpoint's one tree.
+
+A *writer* is a process that writes one shard file. Sets of writers are bit masks, with bit n for writer n.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
@@ -24,39 +27,53 @@ _Nodes: TypeAlias = list[tuple[int, Any]]
 
 
 class WriterRole(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """Whose state a writer has: that of `ranks`, out of `world_size`."""
+    """Says whose state a writer has: that of `ranks`, in a group of `world_size`."""
 
     ranks: tuple[int, ...]
     world_size: int
-    #: Set by a caller that keeps track of replicas, and keeps each rank's volatile tensors itself. Then those
-    #: are not compared, and nor are any of writers with an equal key.
+    #: Set by a `Job`, which knows which ranks are replicas and stores each rank's volatile tensors itself.
+    #: Volatile tensors are then never compared, and nor is anything between writers with equal keys.
     replica_key: str | None = None
-    #: The path of a dict, the same for all writers, from ranks to a whole tensor of each one's own. Those are
-    #: neither merged nor compared, so a plan is kept however their shapes change.
+    #: The keys that lead to a dict with one tensor for each rank, the same path for all writers. Those are
+    #: neither merged nor compared, so the save's plan can be reused even if their shapes change.
     by_rank: tuple[str, ...] = ()
+
+
+class DifferingValue(NamedTuple):
+    """A plain value that some writers have in place of the lowest rank's."""
+
+    name: str
+    #: From the root down, the position of each node among its parent's items.
+    path: list[int]
+    writers: list[int]
+    encoded: bytes
 
 
 @dataclass(frozen=True)
 class Merged:
+    """The result of `merge`."""
+
     tree: Any
     #: By each tensor's name in the checkpoint.
     holders: dict[str, Holders]
     #: The highest nodes that not every rank has.
     partial: list[str]
+    differing: list[DifferingValue]
 
 
 def merge(trees: Sequence[Any], ranks: Sequence[int]) -> Merged:
     """Merge the trees of writers, which are in the order of their `ranks`.
 
-    Dicts are united. Where ranks disagree on a plain value, the lowest rank's stands. A branch that is
-    the same object in several trees is walked once.
+    Dicts are united. Where ranks disagree on a plain value, the tree gets the lowest rank's, and the others
+    are listed in `differing`. A branch that is the same object in several trees is walked once.
     """
     merger = _Merger(ranks)
     root = merger.merge([(1 << writer, node) for writer, node in enumerate(trees)], "", merger.everyone)
-    return Merged(root, merger.holders, merger.partial)
+    return Merged(root, merger.holders, merger.partial, merger.differing)
 
 
 def require_complete(name: str, info: TensorInfo) -> None:
+    """Raise `UsageError` unless the shards of a tensor that is being saved cover all of it."""
     if not info.is_whole and (gaps := info.cover(info.region)[1]):
         raise UsageError(
             f"none of the ranks that are saving holds the elements {gaps[0]} of {name!r}. "
@@ -68,11 +85,14 @@ class _Merger:
     def __init__(self, ranks: Sequence[int]) -> None:
         self.holders: dict[str, Holders] = {}
         self.partial: list[str] = []
+        self.differing: list[DifferingValue] = []
+        self._path: list[int] = []
         self.everyone = (1 << len(ranks)) - 1
         self._ranks = ranks
         self._names: dict[Holders, str] = {}
 
     def merge(self, nodes: _Nodes, name: str, parents: int) -> Any:
+        """Merge what the writers have at one place. `parents` is the mask of those that have its parent."""
         mask, first = nodes[0]
         if len(nodes) > 1:
             nodes = _without_repeats(nodes)
@@ -92,11 +112,33 @@ class _Merger:
                 [(its, node[index]) for its, node in nodes if index < len(node)]
                 for index in range(max(len(node) for _, node in nodes))
             ]
-            return tree.like(first, [self.merge(c, tree.join(name, i), mask) for i, c in enumerate(columns)])
-        return first
+            return tree.like(
+                first, [self._child(i, c, tree.join(name, i), mask) for i, c in enumerate(columns)]
+            )
+        return self._plain(nodes, name)
+
+    def _child(self, position: int, nodes: _Nodes, name: str, parents: int) -> Any:
+        self._path.append(position)
+        merged = self.merge(nodes, name, parents)
+        self._path.pop()
+        return merged
+
+    def _plain(self, nodes: _Nodes, name: str) -> Any:
+        """Return the lowest rank's value, and add each other value to `differing`."""
+        masks: dict[bytes, int] = {}
+        for mask, node in nodes:
+            encoded = encode_tree(node)
+            masks[encoded] = masks.get(encoded, 0) | mask
+        for encoded, mask in list(masks.items())[1:]:
+            writers = []
+            while mask:
+                writers.append((mask & -mask).bit_length() - 1)
+                mask &= mask - 1
+            self.differing.append(DifferingValue(name, list(self._path), writers, encoded))
+        return nodes[0][1]
 
     def _agreed(self, mask: int, node: Any, name: str) -> Any:
-        """A branch that all who have it agree on. Only its tensors' names may change."""
+        """Copy a branch that is the same on all who have it, giving its tensors their stored names."""
         kind, walk = type(node), self._agreed
         if kind is TensorRef:
             return self._stored(((mask, node.name),), name, node)
@@ -115,10 +157,13 @@ class _Merger:
         for its, node in nodes:
             for key, child in node.items():
                 branches.setdefault(key, []).append((its, child))
-        return {key: self.merge(branch, tree.join(name, key), mask) for key, branch in branches.items()}
+        return {
+            key: self._child(at, branch, tree.join(name, key), mask)
+            for at, (key, branch) in enumerate(branches.items())
+        }
 
     def _of_different_kinds(self, nodes: _Nodes, name: str, mask: int) -> Any:
-        """None is how a rank says that something is not its own. Other differences must not lose tensors."""
+        """Merge nodes of different types. None gives way to any other, and tensors must not be lost."""
         present = [(its, node) for its, node in nodes if node is not None]
         if len(present) < len(nodes):
             return self.merge(present, name, mask)
@@ -128,7 +173,7 @@ class _Merger:
                 f"{name or 'the state'!r} is a different kind of value on rank {self._lowest(mask)} "
                 f"and on rank {self._lowest(other)}. {ADVICE}"
             )
-        return nodes[0][1]
+        return self._plain(nodes, name)
 
     def _lowest(self, mask: int) -> int:
         return self._ranks[(mask & -mask).bit_length() - 1]
@@ -141,6 +186,7 @@ class _Merger:
         return self._stored(tuple(zip(masks.values(), masks, strict=True)), name, nodes[0][1])
 
     def _stored(self, holders: Holders, name: str, first: TensorRef) -> TensorRef:
+        """The reference for a tensor, named after the first place at which these writers have it."""
         if (stored := self._names.get(holders)) is None:
             stored = self._names[holders] = tree.unique(name, self.holders)
             self.holders[stored] = holders
@@ -148,6 +194,7 @@ class _Merger:
 
 
 def _without_repeats(nodes: _Nodes) -> _Nodes:
+    """Join the entries that are the same object, uniting their masks."""
     found: dict[int, tuple[int, Any]] = {}
     for mask, node in nodes:
         seen = found.get(id(node))
@@ -156,6 +203,7 @@ def _without_repeats(nodes: _Nodes) -> _Nodes:
 
 
 def _sort(node: Any) -> object:
+    """The kind of a node, with all mappings as one kind and all sequences as another."""
     return dict if type(node) in tree.MAPPINGS else list if type(node) in tree.SEQUENCES else type(node)
 
 
@@ -164,14 +212,14 @@ def _has_tensors(node: Any) -> bool:
 
 
 def _is_one_value(items: Any) -> bool:
-    """Whether a list is a plain value, as opposed to places that different ranks may fill."""
+    """Whether a list is merged whole. One with tensors or None in it is merged item by item."""
     return not _has_tensors(items) and not any(item is None for item in items)
 
 
 def _with_united_groups(nodes: _Nodes) -> _Nodes:
-    """Pipeline stages each have an optimizer over their own parameters; make them the groups of one.
+    """Give the optimizers of pipeline stages one common list of parameter groups, so that they merge.
 
-    Groups at one position with equal settings become one group, and the others are kept apart.
+    Groups at the same position and with equal settings become one group. The others stay separate.
     """
     if all(_members(node) == _members(nodes[0][1]) for _, node in nodes):
         return nodes

@@ -1,4 +1,4 @@
-"""The files of a folder besides its checkpoint's own, such as a trainer's optimizer beside the weights."""
+"""Finds the other files in a checkpoint's folder, such as a trainer's optimizer, for `verify` to check."""
 
 from __future__ import annotations
 
@@ -30,6 +30,8 @@ _DOCUMENT = re.compile(
 
 @dataclass
 class Neighbours:
+    """The other files of a folder, sorted by how they can be checked. `others` cannot be."""
+
     #: Files and folders that hold a checkpoint, or should.
     checkpoints: list[Location] = field(default_factory=list)
     #: JSON files that a library needs in order to load or resume.
@@ -66,6 +68,7 @@ def neighbours(folder: Location, own: Set[str], depth: int = 0) -> Neighbours:
 
 
 def check_document(file: Location) -> None:
+    """Raise a `CheckpointError` unless the file is well-formed JSON."""
     with parsing("JSON", file):
         json.loads(read_document(file, "JSON"))
 

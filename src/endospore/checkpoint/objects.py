@@ -1,4 +1,4 @@
-"""Paths, enums, `BytesIO`, namespaces and dataclasses: as nodes of a tree, and as objects again."""
+"""Converts paths, enums, `BytesIO`, namespaces and dataclasses to nodes of a state tree, and back."""
 
 from __future__ import annotations
 
@@ -85,7 +85,7 @@ def assign(value: Any, items: Mapping[str, Any]) -> None:
 
 
 def plain_value(symbol: Symbol) -> Any:
-    """A path, a `BytesIO`, an enum's value, or the name of one of torch's constants."""
+    """What `load` gives for a symbol: a path, a `BytesIO`, an enum's value, or a torch constant's name."""
     if symbol.kind == "path":
         return Path(symbol.name)
     if symbol.kind == "bytesio":
@@ -102,7 +102,7 @@ def namespace(record: ObjectNode) -> Any:
 
 
 def member(kind: type[Enum], name: object, value: object) -> Enum | None:
-    """The member of that name, or else of that value, as a combination of flags is."""
+    """An enum's member by name, or else by value, which also finds combined flags. None if it has none."""
     if isinstance(name, str) and name in kind.__members__:
         return kind[name]
     try:

@@ -1,4 +1,8 @@
-"""Saves that go on in the background: one at a time, from a reused buffer, and never failing unheard."""
+"""Background saves.
+
+A process runs one at a time, and copies its tensors into a buffer that the next save reuses. An error that
+nobody asks for is raised by the next save, or makes the process exit with status 1.
+"""
 
 from __future__ import annotations
 
@@ -79,6 +83,7 @@ class _Background:
         self.watching_exit = False
 
     def stage(self, live: LiveSource, source: TensorSource) -> TensorSource:
+        """Copy `source` into the buffer and return the copy. Raises if `live` was changed meanwhile."""
         nbytes, allocator = snapshot_bytes(source.tensors), live.allocator()
         if (
             self.buffer is None
@@ -100,7 +105,10 @@ _background = _Background()
 
 
 def start(location: Location, live: LiveSource, save: Callable[[Stage], None]) -> PendingSave:
-    """Run `save` on a thread, once the previous background save has ended."""
+    """Wait for the previous background save, freeze `live`, and run `save` on a new thread.
+
+    `save` is given the function that copies the tensors to write. `wait_staged` returns once that has run.
+    """
     pending = PendingSave(location)
 
     def stage(source: TensorSource) -> TensorSource:
@@ -129,7 +137,7 @@ def start(location: Location, live: LiveSource, save: Callable[[Stage], None]) -
 
 
 def wait_for_save(*, about: str | None = None) -> None:
-    """Wait for the background save, and raise its error if nobody has had it yet.
+    """Wait for this process's background save, and raise its error unless that has been raised before.
 
     With `about`, raise it only if the save was to that path or to somewhere under it.
     """
@@ -142,7 +150,7 @@ def wait_for_save(*, about: str | None = None) -> None:
 
 
 def _watch_exit() -> None:
-    """The workers that `multiprocessing` forks skip `atexit`, and run finalizers of its own."""
+    """Have `_exit_if_unreported` also run in a child of `multiprocessing`, which skips `atexit`."""
     multiprocessing = sys.modules.get("multiprocessing")
     if not _background.watching_exit and multiprocessing and multiprocessing.parent_process():
         from multiprocessing.util import Finalize

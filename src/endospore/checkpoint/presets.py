@@ -23,7 +23,7 @@ _EMBEDDING = re.compile(r"(?i).*emb.*|wte|wpe|shared")
 
 
 def preset(name: str, shapes: Mapping[str, Shape] | None = None) -> Callable[[str], str]:
-    """The renaming that a preset stands for. Going to MindSpore, only shapes show which layers are which."""
+    """The renaming function for a preset's name. `torch-to-mindspore` needs `shapes` to recognise layers."""
     if name == TO_TORCH:
         return _to_torch
     if name != TO_MINDSPORE:
@@ -77,9 +77,11 @@ class OptimizerPreset:
     times_rate: str | None = None
 
     def slots_for(self, group: Mapping[str, Any]) -> dict[str, str]:
+        """Those of `slots` that a torch optimizer has with this parameter group's settings."""
         return {s: key for s, key in self.slots.items() if key not in _ONLY_WITH or group[_ONLY_WITH[key]]}
 
     def step(self, numbers: Mapping[str, Any]) -> float | None:
+        """The `step` to give the torch optimizer, from the checkpoint's scalars. None if it has none."""
         if self.counter is None:
             return None
         return float(numbers[self.counter]) if self.corrects_bias else _PAST_CORRECTION
@@ -111,7 +113,7 @@ OPTIMIZER_SLOTS = {"stat", "lamb_m", "lamb_v", "linear", *(slot for one in _OPTI
 
 
 def optimizer_preset(kinds: Sequence[str], names: Set[str]) -> OptimizerPreset | None:
-    """The preset for a checkpoint with these slots and numbers, if it suits one of these torch classes."""
+    """The preset for a checkpoint with these `names` of state, or None unless it suits one of `kinds`."""
     found = next((one for one in _OPTIMIZERS if names >= {*one.marks.split()}), None)
     suits = found and not {*kinds}.isdisjoint(found.kinds.split()) and found.counter in {None, *names}
     return found if suits else None

@@ -1,4 +1,4 @@
-"""Which checkpoints of a series to keep. Pure decisions."""
+"""Decides which checkpoints of a series to keep. It does no I/O."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class Retention:
         return min(scored, key=lambda saved: (sign * saved.metrics[metric], -saved.step), default=None)
 
     def expired(self, series: Sequence[Saved], now: float) -> list[Saved]:
-        """What may go. The newest and the best never do."""
+        """The checkpoints that no rule keeps. The newest and the best are never among them."""
         if self.keep is None and self.max_age_s is None:
             return []
         best = self.best(series)

@@ -1,4 +1,4 @@
-"""How the ranks of a collective save or resume agree: through a key-value store, with deadlines."""
+"""How the ranks of a collective save or load communicate: through a key-value store, with deadlines."""
 
 from __future__ import annotations
 
@@ -36,10 +36,10 @@ _log = logging.getLogger("endospore")
 
 
 class SaveGroup:
-    """The ranks that save together. The lowest leads.
+    """The ranks that save or load together, and their store. The lowest rank is the leader.
 
     `ranks` need not be consecutive, so the survivors of a fault can form a group. `check` is called about
-    every 10 ms of waiting, and gives up the wait by raising. Use a fresh `prefix` for each group.
+    every 10 ms of waiting, and ends the wait by raising. Each group on a store needs its own `prefix`.
     """
 
     def __init__(
@@ -75,10 +75,10 @@ class SaveGroup:
         return self.rank == self.ranks[0]
 
     def new_exchange(self, purpose: str, *, timeout_s: float = TIMEOUT_S) -> Exchange:
-        """Take part in the next exchange for a purpose, such as "save PATH". Does not wait.
+        """Begin this rank's next exchange for a purpose, such as "save PATH". This does not wait.
 
-        Exchanges are counted for each purpose, so a call that some rank skipped does not pair up later ones
-        wrongly.
+        The n-th exchange for a purpose pairs up with the other ranks' n-th. Counting by purpose means that a
+        call which one rank skipped cannot pair later, different calls wrongly.
         """
         if not (isinstance(timeout_s, int | float) and timeout_s > 0):
             raise UsageError(f"timeout_s must be a positive number of seconds, got {timeout_s!r}")
@@ -98,7 +98,7 @@ _read_message = msgspec.msgpack.Decoder(_RoundMessage).decode
 
 
 class Exchange:
-    """A few rounds in which every rank reports to the leader, and the leader answers each."""
+    """The messages of one collective call, in rounds: a gather to the leader, then a scatter back."""
 
     def __init__(self, group: SaveGroup, prefix: str, purpose: str, timeout_s: float) -> None:
         self.group = group
@@ -108,9 +108,11 @@ class Exchange:
         self._round = 0
 
     def round(self, work: Callable[[], bytes], decide: Decide) -> bytes:
-        """Every rank does `work`, the leader passes the results to `decide`, and each gets its answer.
+        """Call `work` on every rank and `decide` on the leader, and return this rank's answer.
 
-        If either raises on any rank, every rank raises.
+        Every rank must call this. `decide` gets the results of `work` in rank order. If either raises on any
+        rank, every rank raises an error of that class. A rank that keeps the others waiting too long is named
+        in a `RankTimeoutError`.
         """
         if self.group.size == 1:
             return self._for_each(decide([work()]))[0].payload
@@ -134,7 +136,7 @@ class Exchange:
         raise _rebuild(*answer.error) from failure
 
     def decline(self, error: Exception) -> None:
-        """Tell the other ranks why this one cannot take part, so that they fail with it."""
+        """Fail the next round with `error`, so that the other ranks raise it too. This never raises."""
 
         def fail() -> bytes:
             raise error
@@ -143,7 +145,7 @@ class Exchange:
             self.round(fail, lambda _: b"")
 
     def from_leader(self, decide: Callable[[], T], kind: Any) -> T:
-        """What `decide` returns on the leader, on every rank."""
+        """Call `decide` on the leader, and return its result, decoded as `kind`, on every rank."""
         answer = self.round(bytes, lambda _: msgspec.json.encode(decide()))
         result: T = msgspec.json.decode(answer, type=kind)
         return result
@@ -186,7 +188,7 @@ class Exchange:
         return answers[0]
 
     def _wait_until_collected(self, present: int) -> None:
-        """The store may live in this process, so stay until the answers have been collected."""
+        """Wait briefly for the others to read their answers, since the store may end with this process."""
         with contextlib.suppress(Exception), self._store() as store:
             try:
                 self._wait(lambda: store.add(self._collected, 0) >= present, list, _COLLECT_S)
@@ -213,7 +215,7 @@ class Exchange:
         return answer
 
     def _wait(self, is_over: Callable[[], bool], absent: Callable[[], list[int]], timeout_s: float) -> None:
-        """`absent` names the ranks that are awaited. It may be slow, and serves only for messages."""
+        """Poll until `is_over`, or raise `RankTimeoutError` with the ranks that `absent` names."""
         start, pause, warn = time.monotonic(), 1e-4, self._round == 1
         while not is_over():
             self.group.check()
@@ -296,7 +298,7 @@ class Exchange:
 
 
 def _batches(items: list[T]) -> list[list[T]]:
-    """As many as go in one request to the store."""
+    """Cut a list into parts that each fit in one request to the store."""
     return [items[first : first + _BATCH_KEYS] for first in range(0, len(items), _BATCH_KEYS)]
 
 
@@ -309,7 +311,7 @@ def _unpack(value: bytes) -> _RoundMessage:
 
 
 def _rebuild(kind: str, text: str, facts: dict[str, Any]) -> EndosporeError:
-    """Another rank's error as one of ours: of the same class if it is ours, and never unpickled."""
+    """Make another rank's error again: of the same class if that is ours, and else a `CheckpointError`."""
     known = getattr(errors, kind, None)
     error = known(text) if isinstance(known, type) and issubclass(known, EndosporeError) else None
     error = error or CheckpointError(text)
@@ -322,7 +324,7 @@ _installed: tuple[int, SaveGroup] | None = None
 
 
 def install_save_group(group: SaveGroup | None) -> None:
-    """Have this process's collective calls use a group, in place of the default process group's ranks."""
+    """Have this process's saves and loads use `group`, or with None the default process group again."""
     global _installed
     _installed = None if group is None else (os.getpid(), group)
 

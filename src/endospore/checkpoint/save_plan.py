@@ -1,7 +1,7 @@
-"""The plan of a collective save: one writer for each distinct shard.
+"""Plans a collective save: chooses one writer for each distinct shard.
 
-Tensors that all ranks place alike form a family, which is planned as one. The work therefore grows with
-ranks times families, and a model has few of those however deep it is.
+Tensors that every rank holds with the same type, shape and placement form a *family*, which is planned as
+one. The work grows with ranks times families, and a model has few families however deep it is.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from endospore.tensors import tree
 from endospore.tensors.region import Region
 from endospore.tensors.tensor_source import TensorInfo, TensorRef, whole_tensor
 
-#: Small tensors that all ranks read are dealt in runs of up to this size, so that a load opens few files.
+#: Small tensors that all ranks read go to one writer up to this size, so that a load opens few files.
 _RUN_BYTES = 1 << 20
 
 _read_buckets = msgspec.msgpack.Decoder(list[TensorBucket]).decode
@@ -31,7 +31,7 @@ _read_buckets = msgspec.msgpack.Decoder(list[TensorBucket]).decode
 
 @dataclass(frozen=True, eq=False)
 class ShardAssignment:
-    """Where the shards of one or more tensors go: for each, its writer and the suffix of its key there."""
+    """Where a tensor's shards are stored: for each, its writer and the suffix of its key in that file."""
 
     info: TensorInfo
     places: list[tuple[int, str]]
@@ -39,7 +39,7 @@ class ShardAssignment:
 
 @dataclass(frozen=True)
 class DifferingShard:
-    """What `ranks` hold in place of shard `index` of a tensor, where the lowest rank holds something else."""
+    """The copy of shard `index` of a tensor that `ranks` hold, which differs from the lowest rank's."""
 
     name: str
     index: int
@@ -56,12 +56,15 @@ class DifferingShard:
 
 @dataclass(frozen=True)
 class SavePlan:
+    """Where each tensor is stored, and what each writer must write."""
+
     tensors: dict[str, ShardAssignment]
-    #: By writer, without those of `own`.
+    #: By writer. The items of `own` are not among them.
     write_items: list[list[WriteItem]]
     own: list[DifferingShard]
 
     def all_write_items(self) -> list[list[WriteItem]]:
+        """Everything that each writer must write, its differing shards included."""
         found = [list(write_items) for write_items in self.write_items]
         for shard in self.own:
             found[shard.writer].append(shard.write_item)
@@ -70,7 +73,10 @@ class SavePlan:
 
 @dataclass(eq=False)
 class _NameList:
-    """A list of names that is a bucket on some writers: for each of those, its number there and its info."""
+    """The tensor names of a bucket, with the writers that have a bucket of just these names.
+
+    `mask` has a bit for each such writer, and `buckets` has the bucket's number and `TensorInfo` there.
+    """
 
     names: list[str]
     volatile: bool
@@ -79,7 +85,7 @@ class _NameList:
 
 
 class _ShardCopy(NamedTuple):
-    """A shard that a writer holds of each tensor of a family."""
+    """One writer's copy of one shard, for every tensor of a family."""
 
     writer: int
     listing: _NameList
@@ -96,18 +102,23 @@ class _ShardCopy(NamedTuple):
 
 @dataclass(eq=False)
 class _Family:
+    """Tensors with the same type, shape and placement on every writer. `names` are their stored names."""
+
     names: list[str]
     info: TensorInfo
     #: For each shard, its copies, the lowest rank's first.
     copies: list[list[_ShardCopy]]
 
 
-#: For tensors of a family, by their place in it, and for shards of them: the copies in groups of equals.
+#: By a tensor's position in its family, then by shard number: the copies, in groups of equal ones.
 _Differences = dict[int, dict[int, list[list[_ShardCopy]]]]
 
 
 class SavePlanner:
-    """Writers are numbered in the order of their ranks. A planner serves every save that it `fits`.
+    """Makes the `SavePlan` for a group's tensors, and can be reused for each later save that it `fits`.
+
+    First have the writers checksum `to_compare`, then call `plan`. Writers are numbered in the order of their
+    ranks.
 
     Attributes:
         to_compare: By writer, the shards that have copies, and may differ from them.
@@ -145,7 +156,7 @@ class SavePlanner:
     def fits(
         self, roles: Sequence[WriterRole], buckets: Sequence[bytes], holders: Mapping[str, Holders]
     ) -> bool:
-        """Whether everything that this planner was made from is the same, on every rank."""
+        """Whether every writer still has the same ranks, names, types, shapes and placements."""
         return self._basis == _basis(roles, buckets, holders)
 
     def all_agree(self, digests: Sequence[Sequence[bytes]]) -> bool:
@@ -153,7 +164,11 @@ class SavePlanner:
         return all(len({digests[writer][at] for writer, at in places}) == 1 for *_, places in self._to_check)
 
     def plan(self, sums: Sequence[Sequence[bytes]], *, balance: bool) -> SavePlan:
-        """`sums` answers `to_compare`, or is empty if all agree. Unless `balance`, low ranks write most."""
+        """Assign each shard to a writer.
+
+        `sums` has each writer's checksums of `to_compare`, or is empty if `all_agree`. With `balance`,
+        replicas share the writing evenly. Without it, the lowest rank that has a shard writes it.
+        """
         differences: defaultdict[_Family, _Differences] = defaultdict(dict)
         for family, index, places in self._to_check if sums else ():
             found = [sums[writer][place] for writer, place in places]
@@ -192,7 +207,10 @@ class SavePlanner:
         return families
 
     def _combined(self, name: str, held: list[_ShardCopy]) -> tuple[TensorInfo, list[list[_ShardCopy]]]:
-        """A tensor with all its holders' shards, and the copies of each. Whole ones may differ in shape."""
+        """Join the writers' shards into one `TensorInfo`, and list the copies of each shard.
+
+        A tensor that is whole on every writer may differ in shape. A sharded one must agree, and be complete.
+        """
         first = held[0].info
         if all(len(copy.info.shards) == 1 and copy.info.is_whole for copy in held):
             return first, [held]
@@ -212,13 +230,14 @@ class SavePlanner:
         return combined, list(copies.values())
 
     def _may_differ(self, copies: list[_ShardCopy]) -> bool:
+        """Whether these copies of a shard must be compared; see `WriterRole.replica_key`."""
         keys = {self._roles[copy.writer].replica_key for copy in copies}
         return None in keys or (len(keys) > 1 and not any(copy.listing.volatile for copy in copies))
 
     def _write_items(
         self, copies: list[_ShardCopy], family: _Family, members: Sequence[int] = ()
     ) -> list[WriteItem]:
-        """For each copy, the write_item to write it for those members of the family, or for all."""
+        """For each copy, the item that writes it for the family's tensors at `members`, or for all."""
         stored = [family.names[member] for member in members] or family.names
         shared: dict[int, tuple[list[int] | None, list[str] | None]] = {}
         write_items = []
@@ -235,7 +254,7 @@ class SavePlanner:
         return write_items
 
     def _assign_writers(self, differences: Mapping[_Family, _Differences], balance: bool) -> SavePlan:
-        """What has no choice of writer goes first, then the largest, each to those with least to write."""
+        """Assign shards with one holder first, then the rest by size, each to the least loaded writer."""
         load = [0] * len(self._roles)
         write_items: list[list[WriteItem]] = [[] for _ in load]
         spreads: dict[str, ShardAssignment] = {}
@@ -282,7 +301,7 @@ class SavePlanner:
 
 
 def add_rank_tensors(local_plans: Sequence[LocalPlan], merged: Merged, plan: SavePlan) -> SavePlan:
-    """Put what is at `WriterRole.by_rank` into `merged`, and return the plan with a writer for each."""
+    """Add the tensors at `WriterRole.by_rank` to `merged`, and return the plan with a writer for each."""
     path, tensors, write_items = local_plans[0].role.by_rank, dict(plan.tensors), list(plan.write_items)
     refs, parent = reduce(getitem, path, merged.tree), tree.name_of(path)
     for writer, local_plan in enumerate(local_plans):
@@ -298,7 +317,7 @@ def add_rank_tensors(local_plans: Sequence[LocalPlan], merged: Merged, plan: Sav
 
 
 def _basis(roles: Sequence[WriterRole], buckets: Sequence[bytes], holders: Mapping[str, Holders]) -> object:
-    """A replica key may change with the content. What counts is which writers share one."""
+    """All that a plan depends on. Replica keys change with the values, so only who shares one counts."""
     numbers: dict[str | None, int] = {None: 0}
     replicas = [(role.ranks, numbers.setdefault(role.replica_key, len(numbers))) for role in roles]
     return replicas, list(buckets), list(holders.items())
@@ -322,7 +341,11 @@ def _listings(buckets: Sequence[bytes], piece: Callable[[str], list[str]]) -> li
 
 
 def _unequal(copies: list[_ShardCopy], sums: list[bytes], members: int) -> dict[int, list[list[_ShardCopy]]]:
-    """For each member of a family whose copies of a shard differ, the equal ones in groups, in rank order."""
+    """Find the tensors of a family whose copies of a shard have different checksums.
+
+    Returns for each, by its position in the family, the copies in groups of equal ones, the lowest rank's
+    first.
+    """
     alike: defaultdict[tuple[object, bytes], list[_ShardCopy]] = defaultdict(list)
     for copy, joined in zip(copies, sums, strict=True):
         alike[(copy.info.dtype.name, copy.info.shape), joined].append(copy)
@@ -341,14 +364,14 @@ def _unequal(copies: list[_ShardCopy], sums: list[bytes], members: int) -> dict[
 
 
 def _replica(family: _Family, number: int) -> list[_ShardCopy]:
-    """One copy of each shard."""
+    """One copy of each of a family's shards: those of the replica with this number."""
     return [copies[number % len(copies)] for copies in family.copies]
 
 
 def _assign_to_replicas(
     family: _Family, members: list[int], replicas: int, load: Sequence[int], run_bytes: int
 ) -> dict[int, list[int]]:
-    """The members that each replica is to write all shards of."""
+    """Share a family's tensors among its replicas. Returns the positions that each replica writes."""
     if replicas == 1:
         return {0: members} if members else {}
     shard_bytes = max(1, family.copies[0][0].held.nbytes)

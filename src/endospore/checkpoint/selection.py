@@ -27,7 +27,7 @@ def _replace_prefix(name: str, table: Mapping[str, str]) -> str:
 
 
 def matcher(select: str | Iterable[str]) -> Callable[[str], bool]:
-    """The test for being one of some names, or under one. A name may be a glob pattern."""
+    """A function that says whether a name is one of `select`, or under one. Glob patterns are allowed."""
     given = list(select) if isinstance(select, Iterable) and not isinstance(select, str) else [select]
     if not all(isinstance(pattern, str) for pattern in given):
         raise UsageError("select must be a name or pattern, several of them, or a function")
@@ -52,7 +52,7 @@ def matcher(select: str | Iterable[str]) -> Callable[[str], bool]:
 
 
 class Selection:
-    """Selects first, by the names as they are, and then renames."""
+    """The `select` and `rename` arguments of a call. `select` applies first, to the old names."""
 
     def __init__(self, select: Select | None = None, rename: Rename | None = None) -> None:
         self._select = select if select is None or callable(select) else matcher(select)
@@ -70,7 +70,7 @@ class Selection:
             raise UsageError("rename must be a function, or a mapping from old names to new ones")
 
     def wants(self, name: str) -> bool:
-        """Whether a node that ends up under this name would have been selected. If in doubt, it would."""
+        """Whether `select` includes the node that has this name after renaming. True if that is unknown."""
         if self._select is None or self._inverse is None:
             return True
         return self._select(_replace_prefix(name, self._inverse))
@@ -87,21 +87,25 @@ class Selection:
         return dropped - kept
 
     def of(self, contents: Contents) -> Contents:
-        """The state that is left, with only its own tensors and under their new names."""
+        """Select and rename a checkpoint. The result has just the tensors left, and owns the source."""
         if self._select is None and self._rename is None:
             return contents
         return tree.canonical(dataclasses.replace(contents, tree=self.apply(contents.tree)))
 
     def apply(self, root: Any, *, allow_empty: bool = False) -> Any:
-        """The tree that is left, under its new names. References still use the source's names."""
+        """Select and rename a tree alone. Its `TensorRef`s keep the source's names.
+
+        Raises `UsageError` if `select` matches nothing, unless `allow_empty` is set.
+        """
         if self._select is not None:
             kept = [(path, leaf) for path, leaf in tree.leaves(root) if self._select(tree.name_of(path))]
             if not kept and not allow_empty:
                 names = ", ".join(repr(key) for key, _ in list(tree.children(root) or ())[:8])
                 raise UsageError(f"select matches nothing. The names at the top include {names}.")
-            root = _rebuild(kept, root)
+            root = _rebuild(kept, root, {})
         if self._rename is not None and tree.children(root) is not None:
-            root = _rebuild(self._moves(root), root)
+            moved_branches: dict[Path, Any] = {}
+            root = _rebuild(list(self._moves(root, moved_branches)), root, moved_branches)
         return root
 
     def _new_name(self, name: str) -> str:
@@ -110,7 +114,8 @@ class Selection:
             raise UsageError(f"rename must give a name, but gave {new!r} for {name!r}")
         return new
 
-    def _moves(self, root: Any) -> Iterator[tuple[Path, Any]]:
+    def _moves(self, root: Any, moved_branches: dict[Path, Any]) -> Iterator[tuple[Path, Any]]:
+        """Yield each leaf with its new path. Fill `moved_branches` with the lists and objects that move."""
         tensors = tree.tensor_refs(root)
         owners: dict[str, str] = {}
         for path, node in tree.units(root, lambda n: tree.is_optimizer(n) or tree.is_composite_tensor(n)):
@@ -118,10 +123,13 @@ class Selection:
             new = self._new_name(old)
             if owners.setdefault(new, old) != old:
                 raise UsageError(f"rename gives both {owners[new]!r} and {old!r} the name {new!r}")
-            yield _moved(path, new), self._follow(node, tensors) if tree.is_optimizer(node) else node
+            new_path = _moved(path, new)
+            if new_path != path:
+                moved_branches.update(_typed_branches(root, path, new_path))
+            yield new_path, self._follow(node, tensors) if tree.is_optimizer(node) else node
 
     def _follow(self, optimizer: Any, tensors: Mapping[str, TensorRef]) -> Any:
-        """An optimizer's state goes by its parameters' names, so it changes with them."""
+        """Rename the keys of an optimizer's state dict as the parameters that they name are renamed."""
 
         def key(old: Any) -> Any:
             name = next((name for name in (f"model.{old}", old) if name in tensors), None)
@@ -136,7 +144,7 @@ class Selection:
 
 
 def _moved(path: Path, name: str) -> Path:
-    """The path for a new name: the old keys wherever they still spell its start and its end."""
+    """The path of keys for a renamed node. It reuses the old keys at both ends, as far as they still fit."""
     if name == tree.name_of(path):
         return path
     head: list[Any] = []
@@ -151,11 +159,22 @@ def _moved(path: Path, name: str) -> Path:
     return (*head, *([name] if name or not tail else []), *tail)
 
 
+def _typed_branches(root: Any, old: Path, new: Path) -> Iterator[tuple[Path, Any]]:
+    """The sequences and objects above a leaf that move along with it, each after its new path."""
+    node = root
+    for depth, key in enumerate(old):
+        below = len(old) - depth
+        is_typed = type(node) in tree.SEQUENCES or type(node) is tree.ObjectNode
+        if is_typed and below < len(new) and new[-below:] == old[depth:]:
+            yield new[:-below], node
+        node = node[key]
+
+
 class _NewBranch(dict[Any, Any]):
     """A container under construction, as opposed to a leaf that happens to be a dict."""
 
 
-def _rebuild(placed: Iterable[tuple[Path, Any]], original: Any) -> Any:
+def _rebuild(placed: Iterable[tuple[Path, Any]], original: Any, moved_branches: Mapping[Path, Any]) -> Any:
     root = _NewBranch()
     for path, leaf in placed:
         if not path:
@@ -166,15 +185,18 @@ def _rebuild(placed: Iterable[tuple[Path, Any]], original: Any) -> Any:
         if type(branch) is not _NewBranch or path[-1] in branch:
             raise UsageError(f"rename makes {tree.name_of(path)!r} collide with another name")
         branch[path[-1]] = leaf
-    return _finish(root, original)
+    return _finish(root, original, (), moved_branches)
 
 
-def _finish(node: Any, original: Any) -> Any:
+def _finish(node: Any, original: Any, path: Path, moved_branches: Mapping[Path, Any]) -> Any:
     """Give branches their old types back. A list that lost items becomes a dict by index."""
     if type(node) is not _NewBranch:
         return node
+    original = moved_branches.get(path, original)
     before = dict(tree.children(original) or ())
-    items = {key: _finish(child, before.get(key)) for key, child in node.items()}
+    items = {
+        key: _finish(child, before.get(key), (*path, key), moved_branches) for key, child in node.items()
+    }
     if type(original) in tree.SEQUENCES and items and list(items) == list(before):
         return tree.like(original, list(items.values()))
     if tree.is_composite_tensor(original) and items.keys() != original.keys():

@@ -26,7 +26,7 @@ from endospore.tensors.tree import like
 
 #: Given what this rank has to write, returns the source to write it from.
 Stage: TypeAlias = Callable[[TensorSource], TensorSource]
-#: Has a `ShardWriter` handle a request, wherever it is, and returns its report.
+#: Passes a request to a `ShardWriter`, in this process or another, and returns its reply.
 RequestHandler: TypeAlias = Callable[[bytes], bytes]
 
 PLAN_REQUEST = b""
@@ -35,7 +35,10 @@ _SMALL_BYTES = 64 << 10
 
 
 class TensorBucket(msgspec.Struct, array_like=True, gc=False):
-    """A rank's tensors that have one type, shape and placement. `names` is the digest of their list."""
+    """Those of a rank's tensors that have the same type, shape and placement.
+
+    `names` is the digest of the piece that lists their names.
+    """
 
     names: str
     #: Replicas need not agree on them, as with module buffers.
@@ -53,7 +56,12 @@ class RankTensor(msgspec.Struct, array_like=True, gc=False):
 
 
 class LocalPlan(msgspec.Struct, array_like=True, gc=False):
-    """What a rank has to save. Whatever grows with the number of tensors is a piece, named by its digest."""
+    """What a rank has to save, as it tells the leader in the first round.
+
+    Whatever grows with the number of tensors is sent only as the digest of a *piece*, an encoded branch or
+    list of names. The leader asks one rank for each piece that it lacks. `tree` is the digest of the root
+    piece.
+    """
 
     role: WriterRole
     tree: str
@@ -65,35 +73,35 @@ class LocalPlan(msgspec.Struct, array_like=True, gc=False):
 
 
 class WriteItem(msgspec.Struct, array_like=True, gc=False, omit_defaults=True):
-    """One shard of each of some tensors of a bucket."""
+    """Names shard number `shard` of some or all of the tensors of a rank's bucket number `bucket`."""
 
     bucket: int
     shard: int
-    #: Their places in the bucket. None is all of it.
+    #: The tensors' positions in the bucket, or None for all of them.
     picks: list[int] | None = None
-    #: Their keys in the file are their names in the checkpoint and `suffix`. None is the rank's own names.
+    #: Their names in the checkpoint, or None if those are the rank's own. A key in the file is name + suffix.
     names: list[str] | None = None
     suffix: str = ""
 
 
 class SendPieces(msgspec.Struct, tag="Send"):
-    """The report is a list of these pieces."""
+    """Asks for the pieces with these digests. The reply is a list of them."""
 
     pieces: list[str]
 
 
 class CompareReplicas(msgspec.Struct, tag="Compare"):
-    """The report has for each write_item one digest of its tensors' type, shape and checksums."""
+    """Asks for checksums. The reply has one digest for each item, of its type, shape and values."""
 
     write_items: list[WriteItem]
 
 
 class ListChecksums(msgspec.Struct, tag=True):
-    """The report has for each item of the last `CompareReplicas` the checksums of its shards, joined."""
+    """Asks for the checksum of each tensor of the last `CompareReplicas`, joined for each item."""
 
 
 class WriteShard(msgspec.Struct, tag="Write"):
-    """The report is the `ShardFile`, or None if there is none."""
+    """Asks for these items to be written to a shard file. The reply is its `ShardFile`, or None."""
 
     token: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{16}\Z")]
     write_items: list[WriteItem]
@@ -103,10 +111,10 @@ _read_request = msgspec.msgpack.Decoder(SendPieces | CompareReplicas | ListCheck
 
 
 class ShardWriter:
-    """Answers `PLAN_REQUEST` with an `LocalPlan`, and then each order of the leader with a report.
+    """Answers the leader's requests for one rank: `PLAN_REQUEST` with a `LocalPlan`, and then the others.
 
     Attributes:
-        pieces: Those of the local_plan, by digest.
+        pieces: The encoded pieces that its `LocalPlan` names, by digest.
         share: What it was told to write, each shard as a whole tensor under its key.
     """
 
@@ -131,6 +139,7 @@ class ShardWriter:
         self.pieces: dict[str, bytes] = {}
 
     def handle(self, request: bytes) -> bytes:
+        """Carry out an encoded request, and return the encoded reply."""
         return msgspec.msgpack.encode(
             self._local_plan() if request == PLAN_REQUEST else self._do(_read_request(request))
         )
@@ -199,16 +208,18 @@ def _take_out(tree: Any, path: Sequence[str]) -> tuple[Any, dict[int, TensorRef]
 
 
 def write_shard(source: TensorSource, file: Location, key: bytes | None) -> ShardFile:
+    """Write all of a source as a shard file, durably, and return its entry for the manifest."""
     with create_file(file, key) as writer:
         return ShardFile(file.name, write_safetensors(writer, source, {"format": "pt"}))
 
 
 def digest_of(info: TensorInfo, checksums: bytes) -> bytes:
+    """A digest that is equal for replicas with the same type, shape and checksums."""
     return hashlib.sha256(f"{info.dtype.name} {list(info.shape)}".encode() + checksums).digest()[:16]
 
 
 def _checksums(source: TensorSource, shards: Collection[tuple[str, int]]) -> dict[tuple[str, int], bytes]:
-    """Of every byte of each shard, in bounded memory."""
+    """A checksum of all the bytes of each (tensor name, shard number), computed in bounded memory."""
     small: dict[tuple[str, int], int] = {}
     tensors: dict[str, TensorInfo] = {}
     for name, shard in shards:
@@ -232,7 +243,7 @@ def _checksums(source: TensorSource, shards: Collection[tuple[str, int]]) -> dic
             pieces[name, shard].append((region.start, crc32(as_bytes(np.ascontiguousarray(array)))))
 
     def joined(shard: tuple[str, int]) -> int:
-        """A small shard is one piece, so it gives the same whether it was in host memory or not."""
+        """Combine the checksums of a shard's pieces. One piece gives its own, as for a shard in `small`."""
         sums = [checksum for _, checksum in sorted(pieces[shard])]
         return reduce(lambda total, checksum: crc32(checksum.to_bytes(CHECKSUM_BYTES), total), sums or [0])
 

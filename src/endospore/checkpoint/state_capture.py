@@ -1,4 +1,4 @@
-"""From a live state to a tree and a source over its memory. `pytorch/` extends this to torch's objects."""
+"""Describes a live state as a tree and a source over its memory. `pytorch/state` adds torch's objects."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from endospore.tensors.tensor_source import MAX_DIMENSIONS, Contents, TensorInfo
 
 
 class LiveSource(MemorySource):
-    """A source over memory that belongs to the caller. Nothing has been copied."""
+    """A source that reads the caller's own tensors in place, so it sees later changes to them."""
 
     tensors: dict[str, TensorInfo]
     arrays: dict[str, Array]
@@ -29,7 +29,7 @@ class LiveSource(MemorySource):
         self.volatile: set[str] = set()
 
     def freeze(self) -> None:
-        """Copy the volatile tensors. The others must now stay as they are until they have been read."""
+        """Copy the `volatile` tensors now. The others must not change until they have been read."""
         for name in self.volatile & self.arrays.keys():
             self.arrays[name] = self.arrays[name].copy()
 
@@ -38,12 +38,12 @@ class LiveSource(MemorySource):
         return []
 
     def allocator(self) -> Callable[[int], Array]:
-        """The function that makes host memory of the kind that this source copies into fastest."""
+        """The function that allocates a staging buffer for this source, such as pinned memory for CUDA."""
         return own_pages
 
 
 class Capture:
-    """One walk over a live state. Plain values are copied, and tensors are not."""
+    """One walk over a live state. Plain values are copied into the tree, and tensors go in `source`."""
 
     def __init__(self, source: LiveSource) -> None:
         self.source = source
@@ -54,6 +54,7 @@ class Capture:
         return Contents(self.visit(state, "", volatile=False), self.source)
 
     def visit(self, value: Any, name: str, *, volatile: bool) -> Any:
+        """The tree node for a value. With `volatile`, its tensors are added to `source.volatile`."""
         if type(value) in tree.SCALARS:
             return value
         if isinstance(value, np.ndarray):
@@ -66,6 +67,7 @@ class Capture:
         return node
 
     def branch(self, value: Any, name: str, volatile: bool) -> Any:
+        """The node for a container or an object. Raises `UnsupportedValueError` if it cannot be stored."""
         kind = type(value)
         if kind not in tree.MAPPINGS and kind not in tree.SEQUENCES and (access := accessors(value)):
             return self.visit(access.get(), name, volatile=True)
@@ -121,7 +123,10 @@ class Capture:
     def register(
         self, name: str, info: TensorInfo, identity: Hashable, kind: Literal["tensor", "array", "dtensor"]
     ) -> tuple[TensorRef, bool]:
-        """The reference for a tensor, and whether it is new. Tensors of one `identity` are tied."""
+        """Add a tensor to the source's list, and return its reference and whether it is new.
+
+        Tensors with the same `identity`, unless that is None, are tied: they share one reference.
+        """
         if len(info.shape) > MAX_DIMENSIONS:
             raise unsupported(name, f"has more than {MAX_DIMENSIONS} dimensions.")
         if identity is not None and (ref := self._tied.get(identity)):
@@ -132,7 +137,7 @@ class Capture:
 
 
 def array_identity(array: Array) -> Hashable:
-    """Equal for arrays that are the same view of the same memory; None for those with no memory."""
+    """A key that is equal for arrays that are the same view of the same memory. None for an empty array."""
     return (array.ctypes.data, array.shape, array.strides, array.dtype) if array.size else None
 
 

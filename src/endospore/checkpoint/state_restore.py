@@ -1,7 +1,4 @@
-"""From a tree and a source into a live state. `pytorch/` extends this to torch's objects.
-
-Restoring has two halves. `plan` compares the two states and changes nothing; `apply` reads and assigns.
-"""
+"""Loads a tree and its source into a live state. `pytorch/state` adds torch's objects."""
 
 from __future__ import annotations
 
@@ -36,6 +33,12 @@ _PARTLY_LOADED = "The state is now partly loaded; load another checkpoint before
 
 
 class Restore(ValueBuilder):
+    """One load into a live state: call `plan`, `check` and `apply`, or `run` for all three.
+
+    Only `apply` changes the state. `missing`, `unexpected`, `mismatched` and `cast` collect what `plan`
+    finds.
+    """
+
     def __init__(
         self, contents: Contents, selection: Selection | None = None, *, strict: bool = True
     ) -> None:
@@ -50,7 +53,7 @@ class Restore(ValueBuilder):
         self.unexpected: list[str] = []
         self.cast: list[str] = []
         self.mismatched: dict[str, str] = {}
-        #: Names of the saved nodes that have found their place. Two paths can spell one name.
+        #: How often a saved node of each name has been used. Two paths can have the same dotted name.
         self.used: defaultdict[str, int] = defaultdict(int)
         #: What to do, in order, once the tensors have been read.
         self.steps: list[tuple[str, Callable[[], object]]] = []
@@ -66,6 +69,7 @@ class Restore(ValueBuilder):
     # Planning
 
     def plan(self, state: Any) -> None:
+        """Match a live state against the checkpoint, and queue the reads and assignments."""
         if self.visit(state, self._tree, "") is not state:
             raise UsageError(f"a state of type {type(state).__name__} cannot be changed. Put it in a dict.")
         if not self.used[""]:
@@ -87,7 +91,7 @@ class Restore(ValueBuilder):
         return self._plain(live, saved, name)
 
     def holds_state(self, live: Any, depth: int = 0) -> bool:
-        """Whether there is anything in it to fill in place. If not, it is a plain value and is replaced."""
+        """Whether a value contains a tensor or a stateful object. One that does not is replaced whole."""
         if type(live) in tree.SCALARS:
             return False
         if depth > tree.MAX_DEPTH:
@@ -105,7 +109,11 @@ class Restore(ValueBuilder):
         return isinstance(value, np.ndarray)
 
     def child(self, saved: Any, key: Any, name: str) -> Any:
-        """The saved node for a live one. Names decide, so a flat file can fill a nested state."""
+        """The saved node for the item `key` of a live container, or `ABSENT`.
+
+        It is looked up in `saved`, and then by its dotted `name`, so that a flat file can fill a nested
+        state.
+        """
         if type(saved) in tree.MAPPINGS and key in saved:
             return saved[key]
         if type(saved) in tree.SEQUENCES and type(key) is int and 0 <= key < len(saved):
@@ -128,7 +136,7 @@ class Restore(ValueBuilder):
         return dict(tree.nodes(self._tree))
 
     def found(self, saved: Any, name: str) -> bool:
-        """Claim a saved node with all that is under it, or note that it is missing."""
+        """Return whether `saved` is present, and mark it as used or record `name` as missing."""
         if saved is not ABSENT:
             self.used[name] += 1
         else:
@@ -136,6 +144,7 @@ class Restore(ValueBuilder):
         return saved is not ABSENT
 
     def is_wanted(self, name: str) -> bool:
+        """Whether `select` includes this name, so that its absence counts as missing."""
         return name not in self._left_out and self.selection.wants(name)
 
     def _changes(self, live: Any, saved: Any, name: str) -> dict[Any, Any]:
@@ -198,7 +207,7 @@ class Restore(ValueBuilder):
         return any(other.startswith(f"{name}.") for other in self._left_out)
 
     def stateful(self, access: Accessors, saved: Any, name: str) -> None:
-        """An object is the judge of its own state: it gets all that was saved for it, in fresh memory."""
+        """Plan to call an object's `load_state_dict` with all that was saved for it. Nothing is compared."""
         if saved is ABSENT and self.format == "dcp" and self._was_empty(access.get(), saved):
             return
         if not self.found(saved, name):
@@ -215,11 +224,11 @@ class Restore(ValueBuilder):
             self.missing.append(name)
 
     def read_now(self, saved: Any) -> Any:
-        """The value of a saved node, with its tensors read already."""
+        """Build the value of a saved node and read its tensors at once, without waiting for `apply`."""
         return materialize(tree.canonical(replace(self.contents, tree=saved)), self.values)
 
     def new_tensor(self, saved: TensorRef | tree.ObjectNode, template: Any, name: str) -> Any:
-        """A dense tensor is allocated now, and filled by `apply`."""
+        """Allocate a dense tensor that `apply` will fill. Any other kind is read at once."""
         if isinstance(saved, tree.ObjectNode):
             return self.read_now(saved)
         if saved not in self._made:
@@ -255,9 +264,10 @@ class Restore(ValueBuilder):
         *,
         widen: bool = False,
     ) -> TensorInfo | None:
-        """Compare a live tensor with the saved one. Returns the latter if it is to be read.
+        """Compare a live tensor with the saved node, and return the saved `TensorInfo` if it is to be read.
 
-        With `widen`, a cast that changes no value is no mismatch.
+        Returns None, and records why, if it is missing or does not fit. Of live tensors with one `identity`,
+        only the first is read. With `widen`, a cast that changes no value is allowed in a strict load.
         """
         if not self.found(saved, name):
             return None
@@ -296,7 +306,10 @@ class Restore(ValueBuilder):
         self._reads += plan_reads(self.source, stored, out, region)
 
     def bounce(self, stored: str, region: Region, deliver: Callable[[Region, Array], object]) -> None:
-        """Plan to read a region piece by piece. `deliver` gets each, with its place in the region."""
+        """Plan to read a region through a small host buffer, as a cast or a device needs.
+
+        `deliver` is called with each piece's place in the region and its values, from any thread.
+        """
         dtype = self.source.tensors[stored].dtype
         require_cover(self.source, stored, region)
 
@@ -308,7 +321,7 @@ class Restore(ValueBuilder):
         self._bounces += [partial(carry, piece) for piece in region.split(_BOUNCE_BYTES // dtype.itemsize)]
 
     def _unused(self, saved: Any, name: str) -> Iterator[str]:
-        """The names at and under a node that was not claimed. Each claim is used up by one node."""
+        """Yield the names, at and under a saved node, that no live value has used."""
         branch, is_record = tree.children(saved), type(saved) is tree.ObjectNode
         if branch is None or (
             is_record and name and not any(self.used[n] for n, _ in tree.nodes(saved, name))
@@ -325,7 +338,7 @@ class Restore(ValueBuilder):
     # Deciding and applying
 
     def ignore_unexpected(self, others: Set[str]) -> None:
-        """Stop counting as unexpected whatever lies at or under names that are other ranks' business."""
+        """Drop from `unexpected` the names at or under `others`, such as another pipeline stage's layers."""
         self.unexpected = [name for name in self.unexpected if others.isdisjoint(tree.prefixes(name))]
 
     def check(self) -> None:
@@ -336,6 +349,7 @@ class Restore(ValueBuilder):
             raise mismatch_error(missing, unexpected, self.mismatched, rename, path=self.path)
 
     def apply(self) -> LoadReport:
+        """Read the tensors and assign the values. An error from here on leaves the state partly loaded."""
         try:
             self.source.read(self._reads)
             for_each(lambda carry: carry(), self._bounces)

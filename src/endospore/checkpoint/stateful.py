@@ -1,4 +1,4 @@
-"""Objects that have a state to take and put back: anything with `state_dict`, and random generators."""
+"""Finds how to get and set the state of an object: one with `state_dict`, or a random generator."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ class Accessors(NamedTuple):
 
 
 def accessors(value: Any) -> Accessors | None:
+    """The functions that get and set a value's state, or None if it is not a stateful object."""
     if isinstance(value, type):
         return None
     if callable(getattr(value, "state_dict", None)):

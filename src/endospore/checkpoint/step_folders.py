@@ -1,4 +1,4 @@
-"""A folder of checkpoints, one for each saved step: finding them, setting them aside, and pruning."""
+"""The `step-N` folders of a series: listing them, setting them aside after a rollback, and pruning."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from endospore.formats.native.manifest import MANIFEST_NAME, read_summary, step_
 from endospore.storage.locate import locate
 from endospore.storage.location import Location
 
-#: An empty file in a checkpoint from a future that training has turned back from.
+#: An empty file in a checkpoint that a rollback to an earlier step has set aside.
 ABANDONED_NAME = "endospore.abandoned"
 
 
@@ -21,7 +21,7 @@ class SeriesScan:
     """What a series folder holds. Everything is listed newest first."""
 
     committed: list[Saved] = field(default_factory=list)
-    #: The rest, by the step in its name: saves that never finished, unreadable manifests, abandoned futures.
+    #: The others, each after the step in its name. A damaged one also has the reason.
     unfinished: list[tuple[int, Location]] = field(default_factory=list)
     damaged: list[tuple[int, Location, str]] = field(default_factory=list)
     abandoned: list[tuple[int, Location]] = field(default_factory=list)
@@ -32,6 +32,7 @@ def step_folder(series: Location, step: int) -> Location:
 
 
 def scan_series(series: Location, key: bytes | None) -> SeriesScan:
+    """Read the manifest of each `step-N` folder, and sort the folders by their state. It takes no lock."""
     found = SeriesScan()
     for number, name in step_names(series.list()):
         folder = series / name
@@ -74,7 +75,11 @@ def abandon_after(found: SeriesScan, step: int) -> list[int]:
 
 
 def prune(found: SeriesScan, step: int, retention: Retention) -> None:
-    """With `step` just committed, delete what has expired, never finished, or was abandoned and is passed."""
+    """Delete what is no longer needed once `step` is committed. The caller holds the series' lock.
+
+    That is checkpoints that `retention` does not keep, unfinished saves, and abandoned checkpoints of earlier
+    steps.
+    """
     current = [saved for saved in found.committed if saved.step <= step]
     for saved in retention.expired(current, time.time()):
         remove_folder(locate(saved.path))

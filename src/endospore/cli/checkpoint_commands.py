@@ -145,7 +145,7 @@ def _not_checked(paths: Sequence[str], folder: Location) -> str:
 
 
 def _verify_run(folder: Location, options: Options, selection: Selection | None) -> Iterator[_VerifyResult]:
-    """Newest first. Checkpoints that a rollback has set aside are no longer part of the run."""
+    """Verify each step of a series, newest first, except those that a rollback has set aside."""
     found = step_folders.scan_series(folder, options.key)
     steps = [(saved.step, locate(saved.path)) for saved in found.committed]
     steps += [(step, location) for step, location, _ in found.damaged]
@@ -219,6 +219,7 @@ def diff(
 
 
 def _open_either_way(path: str, strategy: str | None, key: bytes | None, selection: Selection) -> Contents:
+    """Open a checkpoint, using the key only if it is encrypted."""
     if key is not None:
         with contextlib.suppress(WrongKeyError):
             return open_selected(locate(path), Options(strategy=strategy), selection)

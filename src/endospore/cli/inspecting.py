@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from endospore.checkpoint.opening import open_checkpoint
 from endospore.checkpoint.selection import Selection
 from endospore.cli import terminal
 from endospore.cli.arguments import (
@@ -64,7 +63,8 @@ def inspect(
             return 0
         if not (select or exclude) and _show_series(location, options.key, json):
             return 0
-    with open_checkpoint(location, options, selection) as contents:
+    with catalog.open_contents(location, options) as opened:
+        contents = selection.of(opened)
         measured = _measure(contents) if stats else {}
     suspect = [name for name, found in measured.items() if found.nans or found.infinities]
     if json:
@@ -110,7 +110,7 @@ def _label(record: tree.ObjectNode) -> str:
 
 
 def _is_opaque(node: Any) -> bool:
-    """Whether it is a foreign object with no tensors, whose insides would only hide the rest."""
+    """Whether a node is a pickled object with no tensors, which is shown by its class alone."""
     return type(node) is tree.ObjectNode and node.kind == "foreign" and not tree.tensor_refs(node)
 
 
@@ -180,7 +180,7 @@ def _layout(info: TensorInfo) -> str:
 
 
 def _show_series(folder: Location, key: bytes | None, json: bool) -> bool:
-    """Returns False, and shows nothing, if the folder has no committed steps."""
+    """Print the committed steps of a series, and return whether the folder has any."""
     from endospore.checkpoint.step_folders import scan_series
 
     steps = scan_series(folder, key).committed

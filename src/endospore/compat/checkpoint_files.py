@@ -170,14 +170,17 @@ def load_checkpoint(
 ) -> dict[str, Any]:
     """A file's parameters and strings by name. `net`, if given, is filled as by `load_param_into_net`.
 
-    weights = load_checkpoint("net.ckpt", choice_func=lambda name: name.startswith("encoder."))
+    As in MindSpore, the file's CRC is checked only with `crc_check`. `endospore.load` always checks it.
+
+        weights = load_checkpoint("net.ckpt", choice_func=lambda name: name.startswith("encoder."))
     """
     location = locate(ckpt_file_name)
     format_named(format)
     if not location.name.endswith(f".{format}"):
         raise UsageError(f"{location} does not end in .{format}. Pass the format that it is in.")
     wanted = _filter(filter_prefix, specify_prefix, choice_func)
-    found, flag = _read(location, cipher_options(dec_key, dec_mode, verify=crc_check), wanted)
+    options = cipher_options(dec_key, dec_mode, verify=crc_check)
+    found, flag = _read(location, options, wanted, expect_crc=crc_check)
     if net is not None and flag is not None and flag != remove_redundancy:
         warnings.warn(f"{location} says that remove_redundancy is {flag}, which counts", stacklevel=2)
         remove_redundancy = flag
@@ -193,10 +196,12 @@ def _filter(refused: Prefixes | None, required: Prefixes | None, choice: Choice 
     return lambda name: name.startswith(kept or "") and not name.startswith(out or ())
 
 
-def _read(location: Location, options: Options, wanted: Choice) -> tuple[dict[str, Any], bool | None]:
-    """What is wanted of a file, and whether it says that redundancy was removed."""
+def _read(
+    location: Location, options: Options, wanted: Choice, *, expect_crc: bool = False
+) -> tuple[dict[str, Any], bool | None]:
+    """Read a file's `wanted` parameters. Also returns its `remove_redundancy` flag, if it has one."""
     with value_errors(), open_selected(location, options) as contents:
-        if options.verify and not contents.checksummed:
+        if expect_crc and not contents.checksummed:
             warnings.warn(f"{location} has no CRC to check", stacklevel=3)
         flat = Flat(contents, records=True).contents
         chosen = canonical(replace(flat, tree={k: v for k, v in flat.tree.items() if wanted(k)}))
@@ -207,6 +212,7 @@ def _read(location: Location, options: Options, wanted: Choice) -> tuple[dict[st
 def _deliver(
     found: dict[str, Any], origin: Location, net: Any, strict: bool, deduplicated: bool
 ) -> dict[str, Any]:
+    """Load the parameters into `net`, if there is one, and return them. Raises if there are none."""
     if not found:
         raise UsageError(f"{origin} holds no parameters, or none is left after filtering")
     if net is not None:
@@ -245,7 +251,7 @@ def load_segmented_checkpoints(
     choice_func: Choice | None = None,
 ) -> dict[str, Any]:
     """Every `.ckpt` of a folder, as one dict. A name in several files must have one value."""
-    folder, options = locate(ckpt_file_dir), cipher_options(dec_key, dec_mode, verify=False)
+    folder, options = locate(ckpt_file_dir), cipher_options(dec_key, dec_mode, verify=True)
     wanted = _filter(filter_prefix, specify_prefix, choice_func)
     found: dict[str, Any] = {}
     with value_errors():
@@ -337,5 +343,5 @@ def _convert(
 
 
 def renaming(name_map: Mapping[str, str] | None) -> Callable[[str], str] | None:
-    """MindSpore's maps hold whole names, where ours also hold prefixes."""
+    """MindSpore's `name_map` as a function. Passed as a mapping, it would rename prefixes too."""
     return (lambda name: name_map.get(name, name)) if name_map else None

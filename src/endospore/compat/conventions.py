@@ -1,4 +1,4 @@
-"""MindSpore's habits that several functions share: its error types, format names and cipher arguments."""
+"""What the `compat` functions share: MindSpore's error types, format names and cipher arguments."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _FORMATS = {"ckpt": ckpt.FORMAT, "safetensors": dialect.FORMAT}
 
 
 def also_raised_as(error: EndosporeError, kind: type[Exception]) -> EndosporeError:
-    """The same error, which an `except` clause written for MindSpore's type of it catches too."""
+    """A copy of one of our errors that is also an instance of `kind`, the type that MindSpore raises."""
     if isinstance(error, kind):
         return error
     ours = type(error)
@@ -25,7 +25,7 @@ def also_raised_as(error: EndosporeError, kind: type[Exception]) -> EndosporeErr
 
 @contextlib.contextmanager
 def value_errors() -> Iterator[None]:
-    """MindSpore reports missing and damaged files as `ValueError`."""
+    """Make each `CheckpointError` from the block a `ValueError` too, which is what MindSpore raises."""
     try:
         yield
     except CheckpointError as error:
@@ -39,7 +39,7 @@ def format_named(name: str) -> str:
 
 
 def cipher_options(key: bytes | None, mode: str, *, verify: bool) -> Options:
-    """A file shows its own cipher, so the default mode is never a mistake. Any other must be right."""
+    """The `Options` for MindSpore's key and mode. The default mode, AES-GCM, reads any cipher."""
     if mode not in CIPHERS:
         raise UsageError(f"the cipher must be one of {', '.join(CIPHERS)}, not {mode!r}")
     return Options(
@@ -48,5 +48,5 @@ def cipher_options(key: bytes | None, mode: str, *, verify: bool) -> Options:
 
 
 def workers(processes: int) -> int | None:
-    """Threads do the work of MindSpore's processes. One process still has a thread for each core."""
+    """The threads for MindSpore's count of processes. Its default of 1 gives None: one for each core."""
     return None if processes == 1 else processes

@@ -37,9 +37,10 @@ _ELSEWHERE = {
 def parallel_config(
     *, tensor: int = 1, plan: Any = None, microbatches: int | None = None, **keys: Any
 ) -> ParallelConfig:
-    """The config for `parallelize` that `set_auto_parallel_context`'s keys describe. Nothing is kept.
+    """Turn the keys of `set_auto_parallel_context` into a config for `parallelize`. No global state changes.
 
-    A key that cannot be honoured raises. MindSpore says the first three in other places than its context.
+    A key that cannot be honoured raises `UsageError`. `tensor`, `plan` and `microbatches` are fields of
+    `ParallelConfig` for which MindSpore's context has no key.
 
         parallel_config(parallel_mode="semi_auto_parallel", pipeline_stages=2, enable_parallel_optimizer=True)
     """
@@ -119,7 +120,8 @@ def parameter_broadcast(
 ) -> None:
     """Make every replica of each slice equal. Every rank must call this.
 
-    A torch module knows its layouts and its ranks, so the other arguments can only confirm them.
+    A torch module knows its layouts and its ranks, so the other arguments are optional, and are only checked
+    against it.
     """
     from endospore.compat.strategies import get_parameter_redundancy
     from endospore.parallel import group_ops, replica_groups

@@ -74,7 +74,10 @@ def _array(value: Any) -> Any:
 
 
 def _under_prefix(missing: Sequence[str], spare: Sequence[str]) -> dict[str, str]:
-    """Match names under the prefix that serves most of them. If two serve as many, neither is safe."""
+    """Map missing names to spare ones that are the same with a prefix.
+
+    The prefix is the one that matches most names. If two tie, nothing is mapped.
+    """
     names = set(missing)
     splits = (
         (key[: at + 1], key[at + 1 :]) for key in spare for at, letter in enumerate(key) if letter == "."

@@ -136,7 +136,7 @@ class _Parameters(NumpyValues):
 
 
 def read_parameters(flat: Contents) -> dict[str, Any]:
-    """All of a flat dict. Strings stay strings."""
+    """Read a flat checkpoint into a dict of named `Parameter`s. Strings stay strings."""
     found: dict[str, Any] = materialize(flat, _Parameters())
     for name, value in found.items():
         if isinstance(value, Parameter):
@@ -150,7 +150,7 @@ def packed_types(values: Mapping[str, Any]) -> dict[str, DType]:
 
 
 def with_types(contents: Contents, types: Mapping[str, DType]) -> Contents:
-    """A captured flat dict, with the true types of the tensors that were given as bytes."""
+    """Relabel the tensors of a captured flat dict that hold a packed type's bytes with that type."""
     source = contents.source
     stored = {contents.tree[name].name: dtype for name, dtype in types.items()}
     tensors = {
@@ -181,7 +181,7 @@ def named(item: Any) -> tuple[str | None, Any]:
 
 
 def captured(values: Mapping[str, Any]) -> Contents:
-    """A flat dict of arrays or tensors as a source."""
+    """Capture a flat dict of arrays or tensors. Raises `UnsupportedValueError` for any other value."""
     contents = live.capture(dict(values))
     if odd := [name for name, value in contents.tree.items() if type(value) is not TensorRef]:
         raise UnsupportedValueError(f"{odd[0]!r} is not an array or a tensor", name=odd[0])

@@ -44,7 +44,7 @@ def export(
     enc_key: bytes | None = None,
     enc_mode: str = "AES-GCM",
 ) -> None:
-    """`file_format` is "ONNX", or "PT2" for a torch.export archive, which takes MindIR's place."""
+    """Export a network. `file_format` is "ONNX", or "PT2" for a torch.export archive in place of MindIR."""
     _require_gcm(enc_mode)
     deploy.export(net, inputs, _named(file_name, file_format), format=file_format, key=enc_key)
 
@@ -53,7 +53,7 @@ def export(
 def load(
     file_name: Folder, *, dec_key: bytes | None = None, dec_mode: str = "AES-GCM", trust: bool = False
 ) -> Any:
-    """A module that is ready to be called. An archive needs its key or `trust`, since it can run code."""
+    """Load an export as a callable module. An archive can run code, so it needs its key or `trust`."""
     _require_gcm(dec_mode)
     return deploy.load(file_name, key=dec_key, trust=trust)
 
@@ -62,7 +62,7 @@ def load(
 def convert_model(
     mindir_file: Folder, convert_file: Folder, file_format: str, *, trust: bool = False
 ) -> None:
-    """From a torch.export archive to ONNX."""
+    """Convert a torch.export archive to ONNX."""
     deploy.convert(mindir_file, _named(convert_file, file_format), format=file_format, trust=trust)
 
 

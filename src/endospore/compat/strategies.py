@@ -1,4 +1,4 @@
-"""Questions about strategies: who holds what, and which ranks can stand in for which."""
+"""MindSpore's functions on strategy files: which ranks hold each slice, and which hold the same."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class ParameterLayout(Protocol):
 
 
 def as_strategy(given: Any) -> Strategy:
-    """From a path, or a dict of layouts: ours, or lists that begin with a device matrix and a tensor map."""
+    """A `Strategy` from a path, or from a dict of `TensorLayout`s or of MindSpore's layout lists."""
     if not isinstance(given, Mapping):
         return read_strategy(given)
     try:
@@ -196,12 +196,15 @@ def rank_list_for_transform(
 
 
 def needed_names(source: Strategy, target: Strategy | None, rank: int) -> set[str]:
-    """The source's parameters, less those that the target puts in other stages."""
+    """The parameters that a target rank needs: the source's, less those of other target stages."""
     return source.names - (target.names - target.layouts_of(rank).keys() if target else set())
 
 
 def _stand_in_shape(*layouts: TensorLayout) -> Shape:
-    """Strategies have no shapes. Which slices overlap is the same for any shape that both layouts fit."""
+    """A shape that all these layouts divide evenly, for finding which of their slices overlap.
+
+    Strategies record no shapes, and the overlaps are the same for every shape that fits.
+    """
     length = math.prod(layout.slices * (layout.field or 1) for layout in layouts)
     rows = max(sum(layout.param_split_shape) for layout in layouts) or length
     return (rows, *[length] * (max(len(layout.tensor_map) for layout in layouts) - 1))

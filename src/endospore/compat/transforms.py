@@ -43,6 +43,7 @@ def _files(folder: Location, ending: str = "") -> dict[int, Location]:
 
 
 def _share(contents: Contents, strategy: Strategy | None, rank: int) -> Contents:
+    """A rank's slices of a checkpoint under a strategy, as a flat dict. With no strategy, all of it."""
     flat = Flat(contents, records=True).contents
     return flat if strategy is None else Split(flat, strategy).share(rank)
 
@@ -50,7 +51,7 @@ def _share(contents: Contents, strategy: Strategy | None, rank: int) -> Contents
 def _write_set(
     contents: Contents, folder: Location, strategy: Strategy | None, options: Options, suffix: str
 ) -> None:
-    """With no strategy, the set is one rank that has everything."""
+    """Write a `rank_<n>` folder for each rank of a strategy. With no strategy, write one with everything."""
     if strategy is not None:
         sinks.write_ranks(contents, folder, options, strategy, f".{suffix}")
         return

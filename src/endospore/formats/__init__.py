@@ -1,1 +1,1 @@
-"""File formats, each as a tensor source to read and a function to write. `registry` lists them."""
+"""File formats, each with a function that opens it and one that writes it. `catalog` lists them."""

@@ -1,6 +1,7 @@
-"""The table of formats. Reading goes by content, and writing by name.
+"""The table of formats. A file is read by its content, and written by its name.
 
-To add a format, add a `Format` to `FORMATS`. Only its test of a `PathProbe` need be imported here.
+To add a format, add a `Format` to `FORMATS`. Name its functions with `_deferred`, so that they are imported
+only when it is used.
 """
 
 from __future__ import annotations
@@ -60,6 +61,8 @@ class PathProbe:
 
 @dataclass(frozen=True, kw_only=True)
 class Format:
+    """How to recognise, open and write one format, and which options it takes."""
+
     name: str
     recognises: Callable[[PathProbe], bool]
     open: Callable[[Location, Options], Contents]
@@ -135,7 +138,7 @@ def _open_huggingface(location: Location, options: Options) -> Contents:
     return open_huggingface(location, open_part)
 
 
-_open_mindspore = _deferred("mindspore.trees:open_checkpoint")
+_open_mindspore = _deferred("mindspore.single_file:open_checkpoint")
 
 FOLDER = Format(
     name=folder.FORMAT,
@@ -247,6 +250,7 @@ def open_contents(location: Location, options: Options) -> Contents:
 
 
 def recognise(look: PathProbe, name: str | None = None) -> Format | None:
+    """The format that a path is in, or None. With `name`, only that format is tried."""
     candidates = FORMATS if name is None else [named(name)]
     return next((candidate for candidate in candidates if candidate.recognises(look)), None)
 
@@ -270,7 +274,11 @@ def for_writing(location: Location, options: Options) -> Format:
 
 
 def sink_for(location: Location, options: Options) -> Sink | None:
-    """The writer for a location, once it is known to be safe to write there. None stands for our folder."""
+    """The function that writes `location`, or None for our folder, which `commit` writes itself.
+
+    Raises `UsageError` if the options do not suit the format, or a checkpoint of another format is in the
+    way.
+    """
     chosen = for_writing(location, options)
     if chosen is not FOLDER:  # which a training loop may well put beside an exported model
         require_no_other(chosen, location, options)
@@ -281,6 +289,7 @@ def sink_for(location: Location, options: Options) -> Sink | None:
 
 
 def require_no_other(chosen: Format, location: Location, options: Options) -> None:
+    """Raise `UsageError` if `location` is a folder that holds a checkpoint of another format."""
     present = recognise(probe(location)) if location.kind() == "folder" else None
     if present and present is not (chosen if options.strategy is None else _RANKS):
         raise UsageError(

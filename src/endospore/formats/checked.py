@@ -1,8 +1,8 @@
-"""Checking CRC-32s that cover a whole file or a whole storage, without reading it twice.
+"""Checks CRC-32s that cover a whole file or a whole storage, without reading it twice.
 
-A `ChecksummingReader` notes the checksum of each read. After the first read that a checksum covers,
-the notes are combined and only the bytes that nobody asked for are read. So a load reads the file once,
-and a slice is never returned unchecked.
+A `ChecksummingReader` notes the checksum of each read. After the first read that a checksum covers, the notes
+are combined, and only the bytes that nobody asked for are read. So a load reads the file once, and a slice is
+never returned unchecked.
 """
 
 from __future__ import annotations
@@ -30,13 +30,15 @@ _TASK_BYTES = 8 << 20
 
 
 def extend(crc: int, data: bytes | int) -> int:
-    """Continue a checksum. Any number of zeros costs the same, as their effect repeats every 2**32 - 1."""
+    """Continue a CRC-32 over some bytes, or over a number of zero bytes, which takes constant time."""
     if isinstance(data, bytes):
         return crc32(data, crc)
     return crc32_combine(crc ^ _MASK, 0, data % _MASK) ^ _MASK
 
 
 class ChecksummingReader(ReaderWrapper):
+    """A reader that, while `noting` is set, remembers the CRC-32 of each range that is read."""
+
     def __init__(self, inner: FileReader) -> None:
         super().__init__(inner)
         self.noting = False
@@ -56,6 +58,7 @@ class ChecksummingReader(ReaderWrapper):
             offset += len(out)
 
     def checksums(self, alternatives: Sequence[Sequence[ChecksumInput]]) -> list[int]:
+        """The CRC-32 of each list of inputs. Only the ranges that have not been noted are read."""
         notes = dict(self._notes)
         starts = sorted(notes)
         stretches = {part for inputs in alternatives for part in inputs if isinstance(part, range)}
@@ -102,8 +105,10 @@ def _pieces(
 
 @dataclass(eq=False)
 class ExpectedChecksum:
+    """A CRC-32 that a file claims for some of its bytes."""
+
     expected: int
-    #: What it is a checksum of. Where writers differ in what they include, any one inputs may match.
+    #: The lists of inputs that it may be the checksum of, as writers differ in what they include.
     alternatives: Sequence[Sequence[ChecksumInput]]
     #: The tensors that it covers.
     tensors: Sequence[str]
@@ -114,7 +119,10 @@ class ExpectedChecksum:
 
 
 class CheckedSource(TensorSource):
-    """A source that reads through `summing`, and checks each checksum when its tensors are first read."""
+    """Wraps a source that reads through `summing`, and checks each checksum when its tensors are first read.
+
+    A mismatch raises `CorruptCheckpointError`, at that read and at every later one.
+    """
 
     def __init__(
         self, source: TensorSource, summing: ChecksummingReader, checksums: Sequence[ExpectedChecksum]

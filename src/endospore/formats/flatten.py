@@ -25,10 +25,10 @@ def as_scalar(value: Any) -> Array | None:
 
 
 class Flat:
-    """Every tensor under its dotted name, and every number as a tensor with no dimensions.
+    """Flattens a state. `contents` has each tensor under its dotted name, and each number as a scalar tensor.
 
-    With `records`, strings and map parameters stay as they are, as a `.ckpt` has records for them.
-    Tied tensors are repeated under each of their names, unless `keep_ties` is set.
+    With `records`, strings and MindSpore's map parameters are kept too, as a `.ckpt` can hold them. Tied
+    tensors are repeated under each of their names, unless `keep_ties` is set.
     """
 
     def __init__(self, contents: Contents, *, records: bool = False, keep_ties: bool = False) -> None:
@@ -45,7 +45,7 @@ class Flat:
         self.contents = replace(contents, tree=self._entries, source=source)
 
     def complete(self, format: str) -> Contents:
-        """The flat dict, provided that nothing had to be left out."""
+        """Return `contents`, or raise `UnsupportedValueError`, naming `format`, if anything was left out."""
         if not self.left_out:
             return self.contents
         names = ", ".join(repr(name or "the state") for name in self.left_out[:8])

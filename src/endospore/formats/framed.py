@@ -16,11 +16,13 @@ from endospore.tensors.threads import for_each, write_threads
 
 
 class PieceEncryptor(Protocol):
-    """Encryption that wraps each piece of a file by itself."""
+    """A cipher that encrypts each piece of a file separately, so that pieces can be written in any order."""
 
-    def size(self, nbytes: int) -> int: ...
+    def size(self, nbytes: int) -> int:
+        """How many bytes a piece of `nbytes` takes once it is encrypted."""
 
-    def seal(self, buffers: Sequence[Buffer]) -> Buffer: ...
+    def seal(self, buffers: Sequence[Buffer]) -> Buffer:
+        """Encrypt the buffers as one piece."""
 
 
 def crc_of_blocks(crc: int, checksums: Sequence[int], nbytes: int) -> int:
@@ -31,10 +33,11 @@ def crc_of_blocks(crc: int, checksums: Sequence[int], nbytes: int) -> int:
 
 
 class FramedFile:
-    """An opening, all the tensors of a source, and an ending that may depend on their checksums.
+    """Writes a header, all the tensors of a source with headers between them, and a trailer.
 
-    `frames` holds the bytes to put before a byte of a tensor, which must be a multiple of `BATCH_BYTES`.
-    `names` gives the tensors another order.
+    Call `begin`, and then `append` for the trailer, which may depend on `crc` and `blocks`. `frames` has the
+    bytes to insert, by tensor name and byte offset, which must be a multiple of `BATCH_BYTES`. `names` sets
+    the tensors' order.
     """
 
     def __init__(
@@ -56,7 +59,7 @@ class FramedFile:
         self._end = 0
 
     def begin(self, opening: bytes, *, ending_bytes: int = 0) -> None:
-        """Write everything but the ending."""
+        """Write `opening` and the tensors. `ending_bytes` is the size of the trailer that will follow."""
         work = list(batches(self._source, self._names))
         lengths = [batch.nbytes + sum(map(len, self._frames_of(batch))) for batch in work]
         offsets = list(accumulate(map(self._stored, lengths), initial=self._stored_in_pieces(len(opening))))

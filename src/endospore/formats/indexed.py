@@ -18,7 +18,7 @@ OpenFile: TypeAlias = Callable[[Location], Contents]
 
 
 def read_index(location: Location) -> tuple[dict[str, str], bool]:
-    """The file of each tensor, and whether we wrote the index."""
+    """Read an index. Returns the file name of each tensor, and whether endospore wrote the index."""
     index = read_json(location, dict[str, Any], "index")
     weight_map, metadata = index.get("weight_map", index), index.get("metadata")
     if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
@@ -36,7 +36,11 @@ def open_parts(
     format: str,
     extras: Iterable[str] = (),
 ) -> Contents:
-    """The index decides where a tensor comes from. What a part holds besides is kept as well."""
+    """Open the files of `weight_map`, and `extras`, as one flat dict.
+
+    A tensor comes from the file that the index names for it. Tensors that the index does not list are
+    included too.
+    """
     index = folder / index_name
     files = {
         name: inside(folder, name, named_by=index) for name in dict.fromkeys([*weight_map.values(), *extras])
@@ -74,7 +78,10 @@ def open_parts(
 
 
 def cut_parts(contents: Contents, shard_bytes: int, *, every_name: bool = False) -> list[Contents]:
-    """A flat dict in parts of at most `shard_bytes`, or of one tensor. Tied names stay together."""
+    """Cut a flat dict into parts of at most `shard_bytes`. A larger tensor gets a part to itself.
+
+    Tied names stay in one part. With `every_name`, a tied tensor's size counts once for each name.
+    """
     groups: list[dict[str, str]] = [{}]
     home: dict[str, int] = {}
     size, uses = 0, Counter(ref.name for ref in contents.tree.values())
@@ -93,6 +100,7 @@ def cut_parts(contents: Contents, shard_bytes: int, *, every_name: bool = False)
 
 
 def index_of(parts: Mapping[str, Contents], every_name: bool = False, **metadata: str) -> bytes:
+    """The JSON index, with its `weight_map`, for parts that are given by file name."""
     tensors = [
         (name, file, part.source.tensors[ref.name])
         for file, part in parts.items()

@@ -138,7 +138,7 @@ class PackedSource(TensorSource):
             out[high - start :] = self._read_around(name, high, stop)
 
     def _read_around(self, name: str, start: int, stop: int) -> memoryview:
-        """Some bytes of a tensor, read along with the rest of the blocks that they are in."""
+        """Read a byte range of a tensor, widened to whole blocks if those have checksums to be checked."""
         low, high = start, stop
         if self._checksums is not None:
             low, high = (

@@ -25,7 +25,7 @@ def head_of(reader: FileReader) -> bytes:
 
 @contextlib.contextmanager
 def closing_on_error() -> Iterator[contextlib.ExitStack]:
-    """A stack for what is being opened. It unwinds only if the opening fails."""
+    """An `ExitStack` that closes what was added to it only if the block raises."""
     with contextlib.ExitStack() as stack:
         yield stack
         stack.pop_all()
@@ -46,7 +46,7 @@ class BytesReader(FileReader):
 
 
 class ReaderWrapper(FileReader):
-    """A reader that owns another."""
+    """The base of a reader that reads through `inner`, and closes it when it is closed."""
 
     def __init__(self, inner: FileReader) -> None:
         self.origin, self.size, self.request_bytes = inner.origin, inner.size, inner.request_bytes
@@ -76,7 +76,7 @@ def cut_at(
 
 
 class SplicedReader(ReaderWrapper):
-    """Stretches of a file, laid end to end."""
+    """Presents some byte ranges of a file, joined end to end, as one file."""
 
     def __init__(self, inner: FileReader, stretches: Sequence[range]) -> None:
         super().__init__(inner)

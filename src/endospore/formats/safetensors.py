@@ -69,7 +69,7 @@ def is_safetensors(head: bytes) -> bool:
 
 
 def read_safetensors(reader: FileReader, *, verify: bool = True) -> SafetensorsFile:
-    """Check a file's header and present its tensors. The source takes over the reader."""
+    """Parse and check a file's header. The reader is closed with the result's source, or on an error."""
     try:
         return _read(reader, verify)
     except (ValueError, RecursionError) as error:  # msgspec's errors and bad UTF-8 among them
@@ -152,7 +152,7 @@ def _check_size(
 
 
 def write_safetensors(writer: FileWriter, source: TensorSource, metadata: Mapping[str, str]) -> str:
-    """Write every tensor of a source, whole, in bounded memory. Returns the file's seal."""
+    """Write every tensor of a source, whole, in bounded memory. Returns the checksum of the header."""
     # With the widest elements first, every tensor is aligned and there are no gaps.
     tensors = source.tensors
     names = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)

@@ -37,7 +37,10 @@ def begins_with_record(head: bytes) -> bool:
 
 
 def records(reader: FileReader) -> Iterator[range]:
-    """Where each payload is, once it has been checked. A writer that was killed leaves half of its last."""
+    """Yield the byte range of each record's payload, once its checksums have been checked.
+
+    A last record that is cut short, as a killed writer leaves it, is skipped with a warning.
+    """
     at = 0
     while at + 12 <= reader.size:
         head = bytes(reader.read(at, 12))

@@ -1,4 +1,4 @@
-"""What every foreign format does with input that it cannot trust: limits, paths and plain explanations."""
+"""Helpers for reading files that cannot be trusted: size limits, safe paths and clear errors."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def parsing(what: str, path: object) -> Iterator[None]:
 
 
 def read_document(location: Location, what: str) -> bytes:
-    """All of a file that describes tensors, rather than holding them."""
+    """Read all of an index, a config or the like. Raises if it is too large, or plainly something else."""
     with location.open() as reader:
         if reader.size > MAX_DOCUMENT_BYTES:
             message = f"it has {reader.size} bytes, and the limit for the {what} is {MAX_DOCUMENT_BYTES}"

@@ -24,17 +24,16 @@ from torch.futures import Future
 
 from endospore.api.loading import open_selected
 from endospore.checkpoint.merge import require_complete
+from endospore.checkpoint.shard_writer import write_shard
 from endospore.errors import StorageError, UnsupportedValueError, UsageError
 from endospore.formats.native.codec import encode_tree
 from endospore.formats.native.folder import sweep
 from endospore.formats.native.manifest import Manifest, ShardFile, TensorPlacement, shard_name, write_manifest
 from endospore.formats.options import Options
-from endospore.formats.safetensors import write_safetensors
 from endospore.formats.torch.dcp_folder import items, nested
 from endospore.pytorch.state.capture import capture
 from endospore.pytorch.state.restore import restore
 from endospore.pytorch.state.tensors import FROM_TORCH, as_array, as_tensor, is_in_host_memory, torch_dtype
-from endospore.storage.cipher import create_file
 from endospore.storage.locate import locate
 from endospore.storage.location import Location, PathLike
 from endospore.tensors import tree
@@ -105,9 +104,8 @@ class StorageWriter(_StorageBase, storage.StorageWriter):
             written.append((item.index, contents.tree[item.index.fqn], keys))
         file = None
         if infos:
-            name = shard_name(self._rank, os.urandom(8).hex())
-            with create_file(self._location / name, self._options.key) as writer:
-                file = ShardFile(name, write_safetensors(writer, Assembly(infos, parts), {"format": "pt"}))
+            location = self._location / shard_name(self._rank, os.urandom(8).hex())
+            file = write_shard(Assembly(infos, parts), location, self._options.key)
         return _done(
             [
                 storage.WriteResult(
@@ -230,7 +228,7 @@ class StorageReader(_StorageBase, storage.StorageReader):
 
 
 def _as_dcp_stores(node: Any, contents: Contents) -> io.BytesIO:
-    """The planner unpickles what it is given, so it is given a pickle that we have just made."""
+    """Pickle a plain value for DCP's planner, which unpickles it. So no pickle from a file is ever run."""
     restore(holder := [None], dataclasses.replace(contents, tree=[node]))
     torch.save(holder[0], data := io.BytesIO())
     data.seek(0)

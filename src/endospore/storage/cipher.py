@@ -39,11 +39,15 @@ def is_encrypted(head: bytes | bytearray) -> bool:
 
 
 def open_file(location: Location, key: bytes | None) -> FileReader:
+    """Open a file for reading, decrypted with `key`; see `decrypted`."""
     return decrypted(location.open(), key)
 
 
 def decrypted(reader: FileReader, key: bytes | None) -> FileReader:
-    """Takes over a file, which must be encrypted if, and only if, a key is given."""
+    """A reader of a file's plaintext. Raises `WrongKeyError` unless the key, or its absence, suits the file.
+
+    `reader` is closed with the result, or on an error.
+    """
     path = reader.origin
     try:
         head = reader.read(0, min(len(MAGIC), reader.size))
@@ -68,7 +72,7 @@ def create_file(location: Location, key: bytes | None) -> FileWriter:
 
 
 def _file_cipher(key: bytes, salt: bytes) -> AESGCM:
-    """Each file has a key of its own, so chunks cannot move between files and nonces can be counters."""
+    """A cipher with a key for this file alone, so chunks cannot move between files and nonces can count."""
     from cryptography.hazmat.primitives.ciphers.aead import AESGCM
     from cryptography.hazmat.primitives.hashes import SHA256
     from cryptography.hazmat.primitives.kdf.hkdf import HKDF

@@ -27,9 +27,10 @@ _BUFFER_BYTES = (4 << 20) + 2 * _PAGE_BYTES
 
 
 class DirectFile:
-    """Takes writes of any size at any offset, and passes whole pages on from aligned buffers.
+    """Writes to a file with `O_DIRECT`, taking writes of any size at any offset.
 
-    The fragments of a page wait here for their neighbours. Those left over go through the cache in `finish`.
+    Whole pages are written at once, from aligned buffers. A partial page is kept until other writes complete
+    it, and `finish` writes what is left through the page cache.
     """
 
     def __init__(self, direct_fd: int, cached_fd: int) -> None:
@@ -42,7 +43,7 @@ class DirectFile:
 
     @classmethod
     def beside(cls, path: Path, cached_fd: int) -> DirectFile | None:
-        """A second way into an open file, or None if the system refuses direct I/O."""
+        """Open `path`, which is open as `cached_fd` already, for direct I/O. None if the system refuses."""
         if sys.platform == "linux":
             with contextlib.suppress(OSError):
                 return cls(os.open(path, os.O_WRONLY | os.O_DIRECT), cached_fd)

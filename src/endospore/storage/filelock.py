@@ -18,7 +18,10 @@ _held: weakref.WeakSet[FileLock] = weakref.WeakSet()
 
 
 class FileLock:
-    """A file system with no locks grants it to all."""
+    """An exclusive lock on a file. Making one waits up to `wait_s` for it, and then raises `LockedError`.
+
+    On a file system that has no locks, it always succeeds.
+    """
 
     def __init__(self, path: Path, *, wait_s: float) -> None:
         deadline = time.monotonic() + wait_s
@@ -71,14 +74,14 @@ class FileLock:
 
 
 def is_held_elsewhere(path: Path) -> bool:
-    """Whether a busy lock's holder may be on another host. One that died may not have sent its name."""
+    """Whether a busy lock's holder may be on another host: True unless the file names this one."""
     with contextlib.suppress(OSError), path.open(errors="replace") as file:
         return not file.read(200).endswith(f" on {platform.node()}")
     return True
 
 
 def is_abandoned(path: Path) -> bool:
-    """Whether a file that its writer keeps locked is known to have none. Without locks, it never is."""
+    """Whether a file that its writer keeps locked is unlocked. False on a file system that has no locks."""
     try:
         with path.open("r+b") as file:
             return syscalls.try_lock(file.fileno()) == "taken"
@@ -87,7 +90,11 @@ def is_abandoned(path: Path) -> bool:
 
 
 def remove_if_abandoned(path: Path) -> None:
-    """It goes while we hold its lock, so a writer that has yet to lock it finds out; see `create_locked`."""
+    """Delete a temporary file unless its writer has it locked.
+
+    It is deleted under its lock, so a writer that has made it but not yet locked it finds out in
+    `create_locked`.
+    """
     with contextlib.suppress(OSError), path.open("r+b") as file:
         if syscalls.try_lock(file.fileno()) == "taken":
             if sys.platform == "win32":  # which deletes no open file, and so none that has a writer
@@ -96,7 +103,7 @@ def remove_if_abandoned(path: Path) -> None:
 
 
 def create_locked(path: Path) -> int | None:
-    """Returns the new file's descriptor, or None if it was taken for abandoned before it could be locked."""
+    """Create and lock a file, and return its descriptor. None if `remove_if_abandoned` got to it first."""
     fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | syscalls.BINARY, 0o666)
     if syscalls.try_lock(fd) != "busy" and path.exists():
         return fd
@@ -105,7 +112,7 @@ def create_locked(path: Path) -> int | None:
 
 
 def _disown() -> None:
-    """A forked child shares its parent's locks, and would keep them alive after the parent's death."""
+    """Close a forked child's copies of the locks, which would otherwise outlive the parent."""
     for lock in list(_held):
         lock._close()
 

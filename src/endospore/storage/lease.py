@@ -45,6 +45,8 @@ class _LeaseOwner(msgspec.Struct):
 
 
 class Lease:
+    """Takes the lock object at `location` and renews it on a thread, or raises `LockedError`."""
+
     def __init__(self, location: VersionedLocation, *, wait_s: float) -> None:
         self._location = location
         self._me = _LeaseOwner(os.urandom(16).hex(), platform.node(), os.getpid(), _pid_space())
@@ -56,7 +58,11 @@ class Lease:
             renewer.start()
 
     def _acquire(self, wait_s: float) -> None:
-        """A holder is refused only once it is seen to be alive, so this can take longer than `wait_s`."""
+        """Take the lock once it is free or has expired.
+
+        `LockedError` is raised only after its owner is seen to renew it, so this can take longer than
+        `wait_s`.
+        """
         start = changed = time.monotonic()
         seen, alive = None, False
         while True:
@@ -117,7 +123,7 @@ def _pid_space() -> str:
 
 
 def _is_dead(holder: _LeaseOwner) -> bool:
-    """Whether the holder was a process beside this one, and is gone. That spares waiting for the lease."""
+    """Whether the owner was a process of this host that has ended, so that its lease need not run out."""
     return (
         bool(holder.pid_space)
         and holder.pid_space == _pid_space()

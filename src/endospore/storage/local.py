@@ -101,7 +101,7 @@ class LocalLocation(Location):
 
 
 def _look_up(call: Callable[[Path], T], path: Path) -> T:
-    """Before believing that a path is absent, make sure that another machine has not just made it."""
+    """Return `call(path)`. If the path seems absent, refresh NFS's cache of its parents and try once more."""
     try:
         return call(path)
     except FileNotFoundError:

@@ -66,7 +66,7 @@ class FileReader(ABC):
 
 
 class FileWriter(ABC):
-    """A file in the making. It takes its name, whole and durable, when the `with` ends without an error."""
+    """A file being written. It appears, whole and durable, only when the `with` ends without an error."""
 
     def expect(self, nbytes: int) -> None:  # noqa: B027 (only an upload needs to know)
         """Announce roughly how large the file will be, where `reserve` cannot be told exactly."""
@@ -80,7 +80,8 @@ class FileWriter(ABC):
         """Append the buffers. They may be changed once this returns."""
 
     @abstractmethod
-    def commit(self) -> None: ...
+    def commit(self) -> None:
+        """Make the file durable, and give it its name."""
 
     @abstractmethod
     def abort(self) -> None:
@@ -133,14 +134,16 @@ class Location(ABC):
         """The absolute path or the URL."""
 
     @abstractmethod
-    def kind(self) -> Literal["file", "folder"] | None: ...
+    def kind(self) -> Literal["file", "folder"] | None:
+        """What is at this location, or None if nothing is."""
 
     @abstractmethod
     def list(self) -> list[str]:
         """The sorted names of the files and folders directly inside; none if there is no such folder."""
 
     @abstractmethod
-    def open(self) -> FileReader: ...
+    def open(self) -> FileReader:
+        """Open this file for reading. Raises `CheckpointNotFoundError` if there is none."""
 
     @abstractmethod
     def create(self) -> FileWriter:
@@ -148,9 +151,9 @@ class Location(ABC):
 
     @abstractmethod
     def create_once(self, data: bytes) -> bool:
-        """Write a small file unless it exists. Of several callers, each with other data, one gets True.
+        """Write a small file unless it exists, and return whether this call wrote it.
 
-        A reader may find only the start of it.
+        Concurrent callers must pass different data. A reader may see the file before it is complete.
         """
 
     @abstractmethod

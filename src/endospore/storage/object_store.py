@@ -103,7 +103,7 @@ class ObjectLocation(VersionedLocation):
 
     @contextlib.contextmanager
     def request(self, action: str, *, upload: bool = False) -> Iterator[ObjectStore]:
-        """The bucket's client, with its errors turned into ours."""
+        """Yield the bucket's client. Its errors in the block are raised as ours, saying "cannot `action`"."""
         if not _runtime_owner:
             _runtime_owner.append(os.getpid())
         if _runtime_owner != [os.getpid()]:  # its threads are gone, and a request would never return
@@ -187,7 +187,7 @@ class _ObjectReader(FileReader):
 
     @cached_property
     def _head(self) -> memoryview:
-        """Headers are read in several small steps, which one request can serve."""
+        """The start of the object, fetched once, since headers are read in several small steps."""
         return self._fetch(0, min(self.size, _HEAD_BYTES))
 
     def read_into(self, offset: int, buffers: Sequence[Buffer]) -> None:
@@ -243,7 +243,7 @@ class _ObjectWriter(FileWriter):
             self._upload.close()
 
     def abort(self) -> None:
-        """Parts that are never joined stay hidden, but are charged for until they are deleted."""
+        """Cancel the upload and delete its parts, which the store would otherwise keep and charge for."""
         upload, self._upload = self._upload, None
         if upload is not None:
             with contextlib.suppress(CheckpointError), self._location.request("write it"):

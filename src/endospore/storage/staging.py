@@ -1,4 +1,4 @@
-"""Writing a folder whose file names are another program's choice, so that half of one is never seen."""
+"""Writes a folder in another program's format, which has no manifest, so that half of one is never read."""
 
 from __future__ import annotations
 

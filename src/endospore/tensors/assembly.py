@@ -25,13 +25,13 @@ class Part(msgspec.Struct, frozen=True):
 
 
 class Parts(Protocol):
-    """A tensor's part for each shard. There may be thousands, so they can be made on demand."""
+    """Gives the `Part` for each shard number of a tensor. A list will do."""
 
     def __getitem__(self, shard: int, /) -> Part: ...
 
 
 class SameShards(msgspec.Struct, frozen=True):
-    """The parts of a tensor that is all of the tensor `name` of another source."""
+    """The `Parts` of a tensor that is the tensor `name` of another source, shard for shard."""
 
     source: TensorSource
     name: str

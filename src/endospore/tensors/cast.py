@@ -25,9 +25,9 @@ def float_dtype(dtype: object) -> DType:
 
 
 class Cast(TensorSource):
-    """Scalars, such as step counts and learning rates, stay as they are, as do those in `keep`.
+    """A source with another's floating-point tensors cast to `dtype`. A value that overflows is an error.
 
-    An overflow is an error.
+    Scalars, such as step counts and learning rates, and the tensors named in `keep` stay as they are.
     """
 
     def __init__(self, source: TensorSource, dtype: DType, *, keep: Set[str] = frozenset()) -> None:

@@ -64,16 +64,16 @@ def _copy(batch: list[tuple[Array, Array]]) -> None:
 
 
 def arena(nbytes: int) -> Array:
-    """Uninitialised, aligned bytes. NumPy asks the kernel for huge pages when there are many."""
+    """Allocate uninitialised bytes, aligned to 64. NumPy uses huge pages for a large allocation."""
     spare = np.empty(nbytes + _ALIGNMENT, np.uint8)
     skip = -spare.ctypes.data % _ALIGNMENT
     return spare[skip : skip + nbytes]
 
 
 def own_pages(nbytes: int) -> Array:
-    """Memory that a disk or a GPU may use directly. On Linux, a forked child finds zeros in its pages.
+    """Allocate page-aligned memory for direct I/O or GPU copies. On Linux, a forked child sees zeros in it.
 
-    Were they inherited, each fork of a data loader would copy them, or move them under a transfer.
+    If children inherited it, each fork of a data loader would copy its pages, or move them during a transfer.
     """
     if sys.platform != "linux":
         return arena(nbytes)
@@ -98,7 +98,7 @@ def snapshot_bytes(tensors: Mapping[str, TensorInfo]) -> int:
 
 
 def lay_out(tensors: Mapping[str, TensorInfo], buffer: Array | memoryview) -> MemorySource:
-    """A source over a buffer, in which the shards held of each tensor follow one another."""
+    """A source whose tensors are views of `buffer`, one after the other. Nothing is copied."""
     arrays: dict[str, Array] = {}
     offset = 0
     for name, info in tensors.items():

@@ -13,7 +13,7 @@ Progress: TypeAlias = Callable[[int, int], object]
 
 
 class ProgressMeter:
-    """All of a watched source is due. What is read again, as for a replica, adds to that."""
+    """Counts the bytes read from sources, and calls `report` with the bytes done and the bytes due."""
 
     def __init__(self, report: Progress) -> None:
         self._report, self._lock = report, threading.Lock()
@@ -21,6 +21,7 @@ class ProgressMeter:
         self._left: dict[TensorSource, dict[str, int]] = {}
 
     def watch(self, source: TensorSource) -> TensorSource:
+        """Wrap a source so that its reads are counted. Its size, and any repeated read, become due."""
         watched = _MeteredSource(source, self._count)
         with self._lock:
             self._left[watched] = {name: info.nbytes for name, info in source.tensors.items()}
@@ -28,7 +29,7 @@ class ProgressMeter:
         return watched
 
     def finish(self, watched: TensorSource) -> None:
-        """What was never read, such as other ranks' slices, is no longer due."""
+        """Take what was never read of a watched source, such as other ranks' slices, off the bytes due."""
         with self._lock:
             self._due -= sum(self._left.pop(watched).values())
             self._report(self._done, self._due)

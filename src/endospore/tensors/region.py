@@ -1,4 +1,4 @@
-"""Boxes of tensor elements, and the algebra that resharding is made of."""
+"""Rectangular regions of a tensor, and the operations on them that resharding needs."""
 
 from __future__ import annotations
 
@@ -104,9 +104,9 @@ class Region(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 def cover(wanted: Region, held: Sequence[Region]) -> tuple[list[tuple[int, Region]], list[Region]]:
-    """Share out `wanted` among the regions held; where they overlap, the earlier one serves.
+    """Split `wanted` among the regions in `held`. Where those overlap, the earlier one is used.
 
-    Returns disjoint pieces, each with the index of its holder, and the gaps that nobody holds.
+    Returns disjoint pieces, each after the index of the region that holds it, and the gaps that none holds.
     """
     pieces: list[tuple[int, Region]] = []
     gaps = [wanted] if wanted.size else []
@@ -133,7 +133,7 @@ def regions_of_span(shape: Shape, first: int, stop: int) -> Iterator[Region]:
 
 
 def pack_grid(shards: Sequence[Region], ndim: int) -> tuple[Shape, list[Region]]:
-    """Close the gaps in a grid of regions: the shape that is left, and each region's place in it.
+    """Pack a grid of regions together with no gaps. Returns the packed shape and each region's place in it.
 
     This is how one rank keeps a strided shard in a single local tensor.
     """

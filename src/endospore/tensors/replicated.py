@@ -18,6 +18,8 @@ from endospore.tensors.threads import for_each
 
 
 class ReplicaHolder(NamedTuple):
+    """One copy of a region of a tensor, and where it is stored."""
+
     region: Region
     #: Where that region is. Its offset counts from the corner of the part's tensor.
     part: Part
@@ -31,7 +33,11 @@ class ReplicaHolder(NamedTuple):
 
 
 class ReplicatedSource(TensorSource):
-    """A region's first holder serves it. For the names in `compared`, the others are read and must match."""
+    """Reads each region from its first holder.
+
+    For the names in `compared`, the other holders are read too, and a difference raises
+    `CorruptCheckpointError`.
+    """
 
     def __init__(
         self,

@@ -16,7 +16,7 @@ _BATCH_TENSORS = 1000
 
 
 class Batch(msgspec.Struct, frozen=True):
-    """A stretch of the stream: several small tensors, or a part of one large tensor."""
+    """A range of the byte stream: several small tensors, or a part of one large tensor."""
 
     #: Its position in the stream.
     offset: int
@@ -92,7 +92,7 @@ def stream(source: TensorSource, name: str) -> Iterator[memoryview]:
 
 
 def shard_batches(tensors: Mapping[str, TensorInfo]) -> list[list[tuple[str, int, Region]]]:
-    """Every shard in pieces, each as its tensor, its index and a region of it, in batches of bounded size."""
+    """Cut every shard into (tensor name, shard number, region), in batches of about `BATCH_BYTES`."""
     found: list[list[tuple[str, int, Region]]] = [[]]
     size = 0
     for name, info in tensors.items():

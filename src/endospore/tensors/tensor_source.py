@@ -1,4 +1,4 @@
-"""The tensor source, and the planner that reads any region from one."""
+"""`TensorSource`, through which all tensors are read, and `plan_reads`, which reads any region of one."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ class TensorInfo:
         return {}
 
     def cover(self, wanted: Region) -> _Cover:
-        """`region.cover` by the shards. Tensors that share this record ask the same, so answers are kept."""
+        """`region.cover(wanted, self.shards)`, cached, as many tensors share one `TensorInfo`."""
         if len(self.shards) <= _FEW_SHARDS:
             return cover(wanted, self.shards)
         answers = self._covers
@@ -79,7 +79,7 @@ class TensorInfo:
 
 @lru_cache(maxsize=4096)
 def whole_tensor(dtype: DType, shape: Shape) -> TensorInfo:
-    """A tensor held in one piece. Models repeat their shapes, so most calls share a record."""
+    """The `TensorInfo` of a tensor with one shard, which is all of it. Results are cached and shared."""
     shape = tuple(shape)
     return TensorInfo(dtype, shape, (Region.whole(shape),))
 
@@ -132,7 +132,7 @@ def plan_reads(source: TensorSource, name: str, out: Array, region: Region | Non
 
 
 def require_cover(source: TensorSource, name: str, region: Region) -> list[tuple[int, Region]]:
-    """Which shard serves each piece of a region. Raises unless every element is accounted for."""
+    """Split a region into (shard number, piece). Raises `CorruptCheckpointError` if there is a gap."""
     pieces, gaps = source.tensors[name].cover(region)
     if gaps:
         message = f"no shard holds the elements {gaps[0]} of {name!r}. Is a rank's part missing?"
@@ -150,7 +150,10 @@ class TensorRef(msgspec.Struct, frozen=True, gc=False):
 
 @dataclass(frozen=True)
 class Contents:
-    """A state apart from where it lives: a tree of plain values and `TensorRef`s, and their source."""
+    """An opened or captured state: a tree of plain values and `TensorRef`s, and the source of its tensors.
+
+    Used in a `with`, it closes the source at the end.
+    """
 
     tree: Any
     source: TensorSource
@@ -161,6 +164,9 @@ class Contents:
     metadata: Mapping[str, str] = field(default_factory=dict)
     #: Names in the tree that only some of the saving ranks had.
     partial: frozenset[str] = frozenset()
+    #: A `formats.native.variants.RankVariants` if the saving ranks differed. It describes the checkpoint as
+    #: it was opened, so `select` and `rename` do not update it, and no writer reads it.
+    variants: Any = None
 
     @classmethod
     def flat(cls, source: TensorSource, **details: Any) -> Contents:

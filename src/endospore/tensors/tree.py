@@ -26,7 +26,7 @@ OBJECT_KINDS = (*COMPOSITE_TENSORS, "namespace", "dataclass", "foreign")
 
 
 class Symbol(msgspec.Struct, frozen=True, gc=False):
-    """A leaf that is not a literal, such as a torch dtype, so that a tree can be read without its class.
+    """A leaf that names a value, such as a torch dtype or an enum's member, so that reading needs no import.
 
     A `constant` is one of torch's layouts, quantization schemes or tensor types.
     """
@@ -116,7 +116,7 @@ def tensor_refs(tree: Any) -> dict[str, TensorRef]:
 
 
 def unique(name: str, taken: Mapping[str, object]) -> str:
-    """A name for a tensor that is not taken, and that every format can store."""
+    """`name`, with `#2`, `#3`... added if it is in `taken`, and made storable in every format."""
     if not name.isascii():
         name = name.encode(errors="backslashreplace").decode()
     candidate, count = name or "value", 1
@@ -138,7 +138,7 @@ def like(node: Any, items: Any) -> Any:
 def transform(
     node: Any, change: Callable[[Any], Any], finish: Callable[[ObjectNode], Any] | None = None
 ) -> Any:
-    """A copy of a tree with each `TensorRef` and `Symbol` changed, and each `ObjectNode` finished."""
+    """Copy a tree, applying `change` to each `TensorRef` and `Symbol` and `finish` to each `ObjectNode`."""
     kind = type(node)
     if kind is TensorRef or kind is Symbol:
         return change(node)
@@ -156,7 +156,7 @@ def transform(
 
 
 def units(node: Any, is_unit: Callable[[Any], bool], path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """The leaves of a tree, with each branch that `is_unit` as one."""
+    """Yield (path, node) as `leaves` does, but without entering a branch for which `is_unit` is true."""
     branch = None if is_unit(node) else children(node)
     if branch is None:
         yield path, node
@@ -165,7 +165,7 @@ def units(node: Any, is_unit: Callable[[Any], bool], path: Path = ()) -> Iterato
 
 
 def foreign_objects(root: Any) -> dict[str, str]:
-    """The class of each outermost object that came from a pickle as data, by its name."""
+    """The class name of each outermost pickled object that was loaded as data, by its dotted name."""
 
     def is_foreign(node: Any) -> bool:
         return type(node) is ObjectNode and node.kind == "foreign"
@@ -174,7 +174,7 @@ def foreign_objects(root: Any) -> dict[str, str]:
 
 
 def canonical(contents: Contents) -> Contents:
-    """The same state, with only the tensors that its tree refers to, each named after its first place."""
+    """Drop the tensors that the tree does not use, and name each of the rest after its first place."""
     new_names: dict[str, str] = {}
     for name, ref in tensor_refs(contents.tree).items():
         new_names.setdefault(ref.name, name)
@@ -198,7 +198,7 @@ def is_optimizer(node: Any) -> bool:
 
 
 def with_numbered_state(optimizer: Any) -> Any:
-    """An optimizer's state dict with the keys of `state` as `params` has them, though DCP made them text."""
+    """An optimizer's state dict with the keys of `state`, which DCP turns into text, as numbers again."""
     numbers = {str(k): k for group in optimizer["param_groups"] for k in group["params"] if type(k) is int}
     if numbers.keys().isdisjoint(state := optimizer["state"]):
         return optimizer

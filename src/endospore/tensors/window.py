@@ -11,7 +11,11 @@ from endospore.tensors.tensor_source import Read, TensorSource, plan_reads, whol
 
 
 class Windows(TensorSource):
-    """`windows` gives each new name a tensor of `source` and a grid of its regions, joined without gaps."""
+    """A source whose tensors are slices of another's.
+
+    `windows` maps each new name to a tensor of `source` and a grid of its regions, which are joined without
+    gaps.
+    """
 
     def __init__(self, source: TensorSource, windows: Mapping[str, tuple[str, Sequence[Region]]]) -> None:
         self.origin = source.origin

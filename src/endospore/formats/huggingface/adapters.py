@@ -25,7 +25,7 @@ _OF_ADAPTER = re.compile(
 
 
 def is_live(names: Iterable[str]) -> bool:
-    """Whether these name a model with its adapters, which neither transformers nor PEFT would load."""
+    """Whether these are the names of a live PEFT model's state, which `from_pretrained` cannot load."""
     names = list(names)
     is_wrapped = any(".base_layer." in name or "prompt_encoder.default." in name for name in names)
     return bool(_adapters(names)) or (is_wrapped and any(".default." in f"{name}." for name in names))
@@ -64,7 +64,7 @@ def adapter_of(flat: Contents, config: dict[str, Any] | None) -> Contents:
 
 
 def _adapters(names: Iterable[str]) -> dict[str, dict[str, str]]:
-    """By each adapter's name, its tensors with their names in a file, which leave that name out."""
+    """For each adapter, a map from its tensors' live names to their names in PEFT's file."""
     found: dict[str, dict[str, str]] = {}
     for name in names:
         if match := _OF_ADAPTER.fullmatch(name):

@@ -32,7 +32,7 @@ _TYPE_VARIANTS = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 
 @dataclass
 class Companions:
-    """Everything is by its path in the model's folder."""
+    """What to write beside a model's weights. Keys are paths relative to the model's folder."""
 
     files: dict[str, Location | bytes] = field(default_factory=dict)
     #: What the weights are called in each folder that has some.
@@ -42,7 +42,11 @@ class Companions:
 
 
 def companions(folder: Location, *, chosen: str | None = None, dtype: str | None = None) -> Companions:
-    """`chosen` is the file that the weights come from, if one was named. `dtype` is what they are cast to."""
+    """List the files of a model's folder that a converted copy needs, such as its config and tokenizer.
+
+    `chosen` is the file that the weights come from, if one was named. With `dtype`, the configs are changed
+    to name that type.
+    """
     found, folders = Companions(), subfolders(folder)
     for path, location in folders.items():
         prefix, names = f"{path}/" if path else "", location.list()
@@ -78,6 +82,6 @@ def _usual_name(folder: Location, names: list[str]) -> WeightsName:
 
 
 def _retyped(config: dict[str, Any], dtype: str) -> dict[str, Any]:
-    """A model of several towers has a config for each, with a type of its own."""
+    """A config with its dtype changed, also in the nested configs of a model with several towers."""
     towers = {k: _retyped(v, dtype) for k, v in config.items() if type(v) is dict and "model_type" in v}
     return config | towers | {key: dtype for key in ("dtype", "torch_dtype") if key in config}

@@ -32,7 +32,7 @@ _MAX_FOLDERS = 256
 
 
 class WeightsName(NamedTuple):
-    """What a library calls its weights. `from_pretrained(variant="fp16")` asks for a variant."""
+    """The parts of a weights file's name: `model.fp16.safetensors` has the stem `model` and a variant."""
 
     stem: str = "model"
     variant: str | None = None
@@ -49,7 +49,7 @@ class WeightsName(NamedTuple):
         return f"{self._start}-{number:05d}-of-{count:05d}.safetensors"
 
     def owns(self, name: str) -> bool:
-        """Whether a file is one that these weights could have been written as."""
+        """Whether `name` is the single file, the index or a shard of weights with this name."""
         shard = re.escape(self._start) + r"-[0-9]{5}-of-[0-9]{5}\.safetensors"
         return name in (self.file, self.index_file) or re.fullmatch(shard, name) is not None
 
@@ -59,7 +59,7 @@ class WeightsName(NamedTuple):
 
 
 def weights_name(file: str) -> WeightsName | None:
-    """The name to write weights under that came from a file or an index. None if no library has that name."""
+    """Parse the name of a weights file or index, with `pytorch_model` as `model`. None if it is not one."""
     match = _WEIGHTS.fullmatch(file)
     if not match or (match["stem"], match["suffix"]) not in _KINDS:
         return None
@@ -67,7 +67,10 @@ def weights_name(file: str) -> WeightsName | None:
 
 
 def entry_file(names: Sequence[str]) -> str | None:
-    """A folder's index, or its only file of weights. A variant counts if there is nothing else."""
+    """Of a folder's `names`, the index or weights file to open, or None if there is no clear choice.
+
+    A variant, such as `model.fp16.safetensors`, is chosen only if the folder has nothing else.
+    """
     ranked = []
     for name in names:
         if (found := weights_name(name)) and (match := _WEIGHTS.fullmatch(name)):
@@ -86,7 +89,7 @@ def has_components(names: Sequence[str]) -> bool:
 
 
 def subfolders(folder: Location) -> dict[str, Location]:
-    """The folder itself under the empty name, and those that its configs name, by their relative paths."""
+    """The folders of a model by relative path: "" for `folder` itself, and those that its configs name."""
     found, waiting = {"": folder}, [""]
     while waiting:
         prefix = waiting.pop(0)

@@ -43,7 +43,10 @@ def weight_files(folder: Location) -> set[str]:
 
 
 def open_huggingface(location: Location, open_file: OpenFile) -> Contents:
-    """The tensors in a subfolder have its path before their names, with dots for slashes."""
+    """Open a model's weights as one flat dict. `open_file` opens each file.
+
+    The tensors of a subfolder get its path as a prefix, with dots for slashes.
+    """
 
     def open_one(file: Location) -> Contents:
         if INDEX.fullmatch(file.name):

@@ -59,7 +59,7 @@ class _CkptTensor:
 
 @dataclass
 class _CkptIndex:
-    """What one pass over the headers finds."""
+    """Where everything in a `.ckpt` is, as one pass over the records' headers finds it."""
 
     #: In the order of the file, with those that a later record has replaced.
     stored: list[_CkptTensor] = field(default_factory=list)
@@ -73,7 +73,10 @@ class _CkptIndex:
 
 
 def read_ckpt(reader: FileReader, *, verify: bool) -> tuple[Contents, bytes | None]:
-    """A file's records as a flat dict, and the state tree if we wrote one. The source takes the reader."""
+    """Open a `.ckpt`. Returns its records as a flat dict, and the encoded state tree if we wrote one.
+
+    Closing the result closes the reader.
+    """
     with parsing("checkpoint", reader.origin):
         proto = ProtoReader(reader, fields_per_message=2 * MAX_DIMENSIONS)
         walk = _walk(proto)
@@ -161,10 +164,9 @@ def _block_table(proto: ProtoReader, walk: _CkptIndex) -> list[int]:
 
 
 def _sum_holds(proto: ProtoReader, walk: _CkptIndex) -> bool:
-    """Rebuild the trailer from the table of blocks and all that lies between the tensors.
+    """Whether the CRC trailer of a file of ours matches its headers and its table of block checksums.
 
-    That vouches for the headers and for the table without reading the tensors. Scalars are read, since
-    they may be copies of plain values that nothing else will read.
+    No tensor is read but the scalars, which may be copies of plain values that nothing else will read.
     """
     table = _block_table(proto, walk)
     crc = at = block = 0
@@ -199,7 +201,7 @@ def _plain(proto: ProtoReader, stored: _CkptTensor) -> str | bytes:
 
 
 def _joined(name: str, infos: list[TensorInfo]) -> TensorInfo:
-    """One part of a map parameter, whose records each hold some of its rows."""
+    """The `TensorInfo` of a map parameter's keys, values or status, with a shard for each record."""
     if not all(info.shape for info in infos) or len({(i.dtype, i.shape[1:]) for i in infos}) > 1:
         raise ValueError(f"the records of {name!r} differ in type or shape")
     *starts, rows = accumulate((info.shape[0] for info in infos), initial=0)

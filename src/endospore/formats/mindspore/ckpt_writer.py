@@ -28,7 +28,7 @@ RECORD_BYTES = 512 << 20
 
 
 def write_ckpt(contents: Contents, location: Location, options: Options, *, tree: bytes = b"") -> None:
-    """Write a flat dict of tensors, strings and map parameters. `tree` goes where MindSpore does not look."""
+    """Write a flat dict of tensors, strings and map parameters. MindSpore skips the field of `tree`."""
     records = _Records(contents.source)
     for name, value in contents.tree.items():
         records.add(name, value)

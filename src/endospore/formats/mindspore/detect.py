@@ -46,7 +46,7 @@ def _first_body(head: bytes) -> tuple[int, bytes] | None:
 
 
 def is_group_info(head: bytes) -> bool:
-    """Its records hold ranks alone, where those of a checkpoint go on with a type."""
+    """Whether a file is group info, whose records hold only ranks. A checkpoint's also hold a type."""
     first = _first_body(head)
     return first is not None and first[0] == 0x12 and _ONLY_NUMBERS.fullmatch(first[1]) is not None
 

@@ -35,7 +35,7 @@ _CRC, _INT4 = "crc_num", "Int4"
 
 
 def _counts_as_zeros(info: TensorInfo) -> bool:
-    """Into MindSpore's checksum, an integer scalar n goes as n zero bytes."""
+    """Whether a tensor is an integer scalar. MindSpore checksums one of value n as n zero bytes."""
     return not info.shape and info.dtype.carrier.kind in "iu" and info.dtype.kind != "float"
 
 
@@ -45,7 +45,10 @@ def _scalar(info: TensorInfo, data: bytes) -> bytes | int:
 
 
 def read_dialect(reader: FileReader, *, verify: bool, trust_crc: bool = True) -> Contents:
-    """Any safetensors file, as MindSpore would understand it. The source takes over the reader."""
+    """Open any safetensors file as MindSpore would. Closing the result closes the reader.
+
+    Without `trust_crc`, MindSpore's `crc_num` is ignored.
+    """
     summing = ChecksummingReader(reader)
     file = read_safetensors(summing, verify=verify)
     source: TensorSource = file.source

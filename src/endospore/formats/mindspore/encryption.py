@@ -1,7 +1,7 @@
-"""MindSpore's encryption: a run of blocks, each with a header and an IV of its own.
+"""MindSpore's encryption: a sequence of blocks, each with its own header and IV.
 
-Its blocks hold up to 64 MiB, so they are not kept in memory. CBC can be entered anywhere. So can GCM,
-which is a counter mode, once one pass over the block has checked its tag.
+A block holds up to 64 MiB, so none is kept in memory. CBC can be decrypted from any offset. So can GCM, which
+is a counter mode, once one pass over the block has checked its tag.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ class _Key:
 
 
 class BlockEncryptor:
-    """Makes one block of each piece that it is given."""
+    """A `PieceEncryptor` that turns each piece into one of MindSpore's encrypted blocks."""
 
     def __init__(self, cipher: str, key: bytes) -> None:
         if cipher == "SM4-CBC" and len(key) != 16:
@@ -78,9 +78,9 @@ class _EncryptedBlock(NamedTuple):
 
 
 def decrypted(reader: FileReader, options: Options, *, expect: Callable[[bytes], bool]) -> FileReader:
-    """The plaintext of a file, which must be encrypted if, and only if, there is a key.
+    """A reader of a file's plaintext. Raises `WrongKeyError` unless the key, or its absence, suits the file.
 
-    The format has no key check, so a key is wrong if the plaintext does not begin as we `expect`.
+    The format has no key check, so a key counts as wrong if `expect` rejects the start of the plaintext.
     """
     cipher, key = cipher_of(head_of(reader)), options.key
     if cipher is None:
@@ -97,6 +97,8 @@ def decrypted(reader: FileReader, options: Options, *, expect: Callable[[bytes],
 
 
 class DecryptedReader(ReaderWrapper):
+    """Reads the plaintext of an encrypted file. Under GCM, a block's tag is checked at its first read."""
+
     def __init__(self, inner: FileReader, cipher: str, key: _Key, expect: Callable[[bytes], bool]) -> None:
         super().__init__(inner)
         self.cipher, self._key = cipher, key

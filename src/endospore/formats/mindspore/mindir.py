@@ -28,7 +28,7 @@ _LITTLE_ENDIAN = b"\x01" + bytes(63)
 
 
 def read_mindir(reader: FileReader, location: Location, options: Options) -> Contents:
-    """The source takes over the reader."""
+    """Open the weights of a graph as a flat dict. Closing the result closes the reader."""
     with closing_on_error() as opened, parsing("graph", location):
         graph = ProtoReader(reader).message(range(reader.size)).message(_GRAPH)
         weights = _Weights(reader, location, options, opened)

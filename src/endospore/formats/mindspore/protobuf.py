@@ -33,6 +33,8 @@ def _signed(value: int) -> int:
 
 
 class ProtoReader:
+    """Parses protobuf fields from a file through a small buffer. Payloads are ranges of the file."""
+
     def __init__(self, reader: FileReader, *, fields_per_message: int = MAX_FIELDS) -> None:
         self.reader = reader
         self._fields_per_message = fields_per_message

@@ -32,12 +32,15 @@ _STEP = re.compile(r"-([0-9]+_[0-9]+)\.\w+$")
 
 
 def is_rank_local(name: str) -> bool:
-    """Whether replicas rightly differ in it, as in gradient accumulators. The lowest rank's is then read."""
+    """Whether replicas may differ in this tensor, as in a gradient accumulator. The lowest rank's is read."""
     return name.startswith(ACCUMULATORS) or bool(_RANK_LOCAL.fullmatch(name.rpartition(".")[2]))
 
 
 def rank_files(folder: Location, *, ending: str = "") -> dict[int, Location]:
-    """Each rank's file. Of several, the last counts, with the numbers in their names compared as numbers."""
+    """The newest checkpoint file in each `rank_<n>` folder, going by the numbers in the files' names.
+
+    Raises `CorruptCheckpointError` if those are from different steps.
+    """
     found: dict[int, Location] = {}
     endings = tuple(ending + suffix for suffix in SUFFIXES)
     for match in filter(None, map(RANK_FOLDER.fullmatch, folder.list())):
@@ -98,10 +101,10 @@ def join_ranks(
     origin: str,
     partial: bool = False,
 ) -> Contents:
-    """The ranks' flat dicts as one, which takes them over. With no strategy they are replicas.
+    """Join the ranks' flat dicts into one of whole tensors. Closing the result closes them all.
 
-    Each slice comes from any rank that has it, so it does not matter whether redundancy was removed.
-    With `partial`, absent ranks are an error only when their slices are read.
+    With no strategy the ranks are replicas. Each slice comes from any rank that has it, so it does not matter
+    whether redundancy was removed. With `partial`, an absent rank is an error only when its slices are read.
     """
     if not ranks or min(ranks) < 0:
         raise UsageError("expected the files of some ranks, which count from 0")

@@ -1,4 +1,4 @@
-"""Writing state trees in the flat formats of MindSpore."""
+"""The writers that `catalog` calls for MindSpore's formats. Each flattens a state tree and writes it."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def write_dialect(contents: Contents, location: Location, options: Options) -> N
 def write_ranks(
     contents: Contents, location: Location, options: Options, strategy: Strategy, suffix: str
 ) -> None:
-    """A sharded set of files with that suffix, or under a file's name the share of one rank."""
+    """Write a `rank_<n>` folder for each rank, or just `options.rank` if `location` names a file."""
     flat = Flat(contents, records=suffix == ".ckpt").complete(rank_folders.FORMAT)
     split = Split(flat, strategy, deduplicate=options.deduplicate)
     write = ckpt_writer.write_ckpt if suffix == ".ckpt" else dialect.write_dialect

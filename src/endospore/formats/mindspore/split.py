@@ -26,7 +26,7 @@ STRATEGY_NAME = "strategy.ckpt"
 
 
 class Split:
-    """A flat dict, cut up by a strategy. What has no layout goes whole to every rank."""
+    """Cuts a flat dict into each rank's slices. A tensor that the strategy lacks goes whole to all."""
 
     def __init__(self, contents: Contents, strategy: Strategy, *, deduplicate: bool = False) -> None:
         strategy.require_all_stages()
@@ -46,6 +46,7 @@ class Split:
         )
 
     def share(self, rank: int) -> Contents:
+        """The flat dict that one rank's file holds."""
         strategy, contents = self.strategy, self._contents
         if not 0 <= rank < strategy.world_size:
             raise UsageError(f"there is no rank {rank}: {strategy.origin} has {strategy.world_size} ranks")

@@ -114,7 +114,7 @@ class Strategy:
 
 
 def by_stage(layouts: dict[str, TensorLayout], stage: int = 0) -> dict[int, dict[str, TensorLayout]]:
-    """Sort layouts into stages. A hyphen marks a stage only if every name begins with a number and one."""
+    """Group layouts by pipeline stage. If every name is `<stage>-<name>` that decides, and else `stage`."""
     matches = [match for name in layouts if (match := _STAGED_NAME.fullmatch(name))]
     if len(matches) < len(layouts):
         return {stage: layouts}

@@ -45,7 +45,7 @@ Value: TypeAlias = "float | Image | Histogram | Array"
 
 @dataclass(frozen=True)
 class SummaryEvent:
-    """`left_out` counts what has no counterpart, such as a graph of MindSpore's operators."""
+    """The values logged at one step. `left_out` counts those that are not read, such as a graph."""
 
     time: float
     step: int

@@ -91,7 +91,10 @@ class TensorLayout:
         return position
 
     def slice_of(self, rank: int) -> tuple[int, ...]:
-        """A rank's part of each dimension, and then its optimizer shard. Replicas get the same answer."""
+        """The index of a rank's slice along each dimension, then that of its optimizer shard.
+
+        Two ranks are replicas if their results are equal.
+        """
         parts = [self._position(rank, axes) for axes in self.tensor_map]
         return (*parts, self._position(rank, self._spare_axes) % self.optimizer_parts)
 
@@ -119,7 +122,7 @@ class TensorLayout:
         return tuple(shape)
 
     def regions(self, shape: Shape, rank: int) -> list[Region]:
-        """What a rank holds of a tensor: one region, or with `field` several whose rows follow each other."""
+        """The regions of a tensor that a rank holds: one, or with `field` several, stored end to end."""
         region = Region.whole(shape)
         if self.slices == 1:
             return [region]
@@ -153,7 +156,11 @@ def _divide(length: int, parts: int, what: str) -> int:
 
 
 def assign_to_ranks(groups: Mapping[str, Iterable[Iterable[int]]], copies: int = 1) -> dict[int, set[str]]:
-    """Which names each rank saves when redundancy is removed: a group's names go round its ranks in turn."""
+    """Choose the names that each rank saves, so that each slice is saved by `copies` of its replicas.
+
+    `groups` has, for each name, the groups of ranks that hold the same slice. A group's ranks take names in
+    turn.
+    """
     names_of: defaultdict[tuple[int, ...], list[str]] = defaultdict(list)
     for name in sorted(groups):
         for group in groups[name]:

@@ -46,7 +46,7 @@ def decode_tree(data: Any, tensors: Mapping[str, TensorInfo], *, path: object = 
 
 
 def parse(data: Any, kind: type[T], *, what: str, path: object = None) -> T:
-    """Untrusted JSON as a typed record."""
+    """Decode untrusted JSON as `kind`, or raise `CorruptCheckpointError` saying that `what` is malformed."""
     try:
         return msgspec.json.decode(data, type=kind)
     except (ValueError, RecursionError) as error:
@@ -79,7 +79,7 @@ class _Description(msgspec.Struct):
 
 
 def describe(tree: Any, tensors: Mapping[str, TensorInfo]) -> bytes:
-    """All that there is to know about a state, except the elements of its tensors."""
+    """Encode a state's tree, and its tensors' types, shapes and shards, without their elements."""
     records = {name: TensorRecord.of(info) for name, info in tensors.items()}
     return msgspec.json.encode(_Description(msgspec.Raw(encode_tree(tree)), records))
 
@@ -92,7 +92,7 @@ def read_description(data: bytes | memoryview) -> tuple[Any, dict[str, TensorInf
 
 
 class _PieceRef(msgspec.Struct, gc=False):
-    """Stands for a branch that is a piece of its own. Only ranks exchange these, and no file has one."""
+    """Stands in a piece for a branch that is another piece. Ranks exchange these, and no file has one."""
 
     digest: str
 
@@ -105,9 +105,9 @@ def add_piece(node: Any, pieces: dict[str, bytes]) -> str:
 
 
 def cut_tree(tree: Any, pieces: dict[str, bytes]) -> str:
-    """Add a tree to `pieces`, with each large branch apart. Returns the digest of its root.
+    """Encode a tree into `pieces`, with each large branch as its own piece. Returns the root's digest.
 
-    Trees that differ here and there, as those of ranks do, have most of their pieces in common.
+    The trees of different ranks then have most pieces in common, and each of those need be sent only once.
     """
 
     def cut(node: Any, *, is_root: bool = False) -> tuple[Any, int]:
@@ -129,7 +129,10 @@ def cut_tree(tree: Any, pieces: dict[str, bytes]) -> str:
 
 
 def piece_reader(pieces: Mapping[str, bytes], found: dict[str, Any]) -> Callable[[str], Any]:
-    """The function from a digest to its tree, kept in `found`. A piece is one object in all trees."""
+    """A function that decodes the piece with a given digest, and the pieces that it refers to.
+
+    Results are cached in `found`, so a branch that several trees share is the same object in all of them.
+    """
 
     def read(digest: str) -> Any:
         if digest not in found:

@@ -36,13 +36,13 @@ def write_file(contents: Contents, location: Location, options: Options) -> None
 
 
 def _copies(contents: Contents) -> dict[str, str]:
-    """The stored name of each tensor that has a further name in the tree, by that name."""
+    """Map each further name that the tree has for a tied tensor to the name that it is stored under."""
     refs = tensor_refs(contents.tree)
     return {name: ref.name for name, ref in refs.items() if name not in contents.source.tensors}
 
 
 def _is_implied(contents: Contents) -> bool:
-    """Whether the tree is just the file's tensors, in the order in which they will be written."""
+    """Whether the tree need not be stored, as it is just the file's tensors in the order of the file."""
     tree, tensors = contents.tree, contents.source.tensors
     if type(tree) is not dict or list(tree) != list(tensors):
         return False
@@ -58,11 +58,15 @@ def open_file_checkpoint(location: Location, options: Options) -> Contents:
         return Contents.flat(file.source, **details)
     partial = parse(metadata.pop(_PARTIAL, "[]"), frozenset[str], what="header", path=location)
     source: TensorSource = file.source
+    own = None
     if text := metadata.pop(variants.METADATA_KEY, None):
-        source = variants.with_variants(source, *variants.extract(text, path=location), options.reader)
+        own = details["variants"] = variants.extract(text, path=location)
+        source = variants.with_variants(source, own, options.reader)
     if _TREE not in metadata:
         return Contents(Contents.flat(file.source).tree, source, partial=partial, **details)
     tree = decode_tree(metadata.pop(_TREE), file.source.tensors, path=location)
+    if own:
+        tree = variants.with_own_values(tree, own, options.reader, path=location)
     if (
         copies := parse(metadata.pop(_COPIES, "[]"), set[str], what="header", path=location)
     ) and not options.every_name:

@@ -28,7 +28,7 @@ from endospore.formats.native.manifest import (
     read_summary,
     token_of,
 )
-from endospore.formats.native.variants import Variant, Variants, with_variants
+from endospore.formats.native.variants import RankVariants, Variant, Variants, with_own_values, with_variants
 from endospore.formats.options import Options
 from endospore.formats.safetensors import read_safetensors
 from endospore.storage.cipher import decrypted
@@ -50,7 +50,9 @@ _PRESERVED_PREFIX = "endospore.damaged-"
 
 
 class Shard(TensorSource):
-    """One `among` so many shard files. It must be the very file that the manifest names.
+    """A shard file of a folder, opened at first use and checked against what the manifest says of it.
+
+    `among` is the number of shard files in the folder.
 
     Attributes:
         tensors: What it must hold.
@@ -83,7 +85,7 @@ class Shard(TensorSource):
         raise CorruptCheckpointError(problem, path=location, tensors=list(chain(self.tensors, *lists)))
 
     def _is_all_in(self, held: dict[str, TensorInfo]) -> bool:
-        """Each key is taken out of `held`, so that none can stand for two shards."""
+        """Whether `held` has all that this file must hold. Keys are popped, so that none serves twice."""
         return all(held.pop(key, None) == info for key, info in self.tensors.items()) and all(
             held.pop(name + suffix, None) == info
             for names, suffix, dtype, region in self.in_layouts
@@ -100,7 +102,7 @@ class Shard(TensorSource):
 
 
 class LayoutParts(msgspec.Struct, frozen=True):
-    """The parts of a tensor, given for each shard the number of its source and the suffix of its key."""
+    """The `Parts` of a tensor, made on demand. `places` has each shard's source and key suffix."""
 
     name: str
     places: Sequence[tuple[int, str]]
@@ -112,12 +114,13 @@ class LayoutParts(msgspec.Struct, frozen=True):
 
 
 def hold_open(shards: Collection[Shard]) -> None:
-    """Keep a later save from taking the files away. If they are many, each is opened when it is needed."""
+    """Open the shard files now, so that a later save cannot take them away, unless they are too many."""
     if len(shards) <= readers.OPEN_FILES:
         for_each(lambda shard: shard.opened, shards)
 
 
 def open_folder(folder: Location, options: Options) -> Contents:
+    """Open a checkpoint folder. If a save replaces it meanwhile, the new checkpoint is opened."""
     manifest = read_manifest(folder, options.key)
     for _ in range(_ATTEMPTS):
         try:
@@ -137,17 +140,23 @@ def _open_manifest(folder: Location, manifest: Manifest, options: Options) -> Co
             opened.callback(shard.close)
         whole = manifest.tensors is None and len(shards) == 1
         source = shards[0].opened if whole else _assemble(folder, manifest, shards)
+        own = None
         if isinstance(variants := manifest.variants, Variants) and not whole:
             placed = [(variant, _variant_part(folder, variant, shards)) for variant in variants.entries]
-            source = with_variants(source, variants.world_size, placed, options.reader)
+            own = RankVariants(variants.world_size, placed, variants.values)
+            source = with_variants(source, own, options.reader)
         hold_open(shards)
         tree = decode_tree(manifest.tree, source.tensors, path=folder / MANIFEST_NAME)
+        if own:
+            tree = with_own_values(tree, own, options.reader, path=folder / MANIFEST_NAME)
     partial = frozenset(manifest.partial)
-    return Contents(tree, source, FORMAT, checksummed=True, metadata=manifest.metadata, partial=partial)
+    return Contents(
+        tree, source, FORMAT, checksummed=True, metadata=manifest.metadata, partial=partial, variants=own
+    )
 
 
 def _assemble(folder: Location, manifest: Manifest, shards: Sequence[Shard]) -> Assembly:
-    """Nothing is made for each shard of a tensor that has a layout."""
+    """Join the shard files into one source. For tensors with a layout, the cost is for each layout."""
     path, layouts = folder / MANIFEST_NAME, manifest.layouts or []
     tensors: dict[str, TensorInfo] = {}
     parts: dict[str, Parts] = {}
@@ -203,9 +212,10 @@ def deletable_shards(names: Collection[str]) -> list[str]:
 
 
 def has_lost_its_manifest(names: Collection[str]) -> bool:
-    """Whether a folder's names are those of a finished checkpoint, but for the manifest.
+    """Whether a folder with these names holds a finished checkpoint whose manifest has been deleted.
 
-    A save that was killed leaves its lock, and one that failed has deleted its leader's shard or left a mark.
+    A save that never finished looks different: if it was killed it left its lock, and if it failed it deleted
+    its leader's shard or called `mark_unfinished`.
     """
     if MANIFEST_NAME in names or LOCK_NAME in names or _UNFINISHED_NAME in names:
         return False
@@ -213,7 +223,7 @@ def has_lost_its_manifest(names: Collection[str]) -> bool:
 
 
 def mark_unfinished(folder: Location) -> None:
-    """Say that any shards without a manifest may be deleted. On a full disk, they may have to stay."""
+    """Leave a file that lets later saves delete this folder's shards if it has no manifest. Never raises."""
     with contextlib.suppress(StorageError):
         (folder / _UNFINISHED_NAME).write_bytes(b"")
 
@@ -249,7 +259,10 @@ def remove_folder(folder: Location) -> None:
 def preserve_if_damaged(
     folder: Location, key: bytes | None, names: Collection[str]
 ) -> ManifestSummary | None:
-    """`preserve` a folder that had these names, if its manifest is damaged or lost. Else read that."""
+    """Return the folder's manifest summary. If that is damaged or lost, `preserve` it and return None.
+
+    `names` is what the folder held before the caller locked it.
+    """
     try:
         return read_summary(folder, key)
     except CheckpointNotFoundError:

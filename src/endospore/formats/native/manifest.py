@@ -32,7 +32,7 @@ def shard_name(rank: int, token: str) -> str:
 
 
 def is_shard(name: str) -> bool:
-    """Whether a file is one that we wrote, and may delete."""
+    """Whether a file's name is that of one of our shard files."""
     return _SHARD_NAME.fullmatch(name) is not None
 
 
@@ -42,7 +42,7 @@ def token_of(name: str) -> str | None:
 
 
 def step_names(names: Iterable[str]) -> list[tuple[int, str]]:
-    """The names that are those of a series' checkpoints, each after its number, the highest first."""
+    """The (N, name) of each name that has the form `step-N`, the highest N first."""
     return sorted(((int(m[1]), name) for name in names if (m := _STEP_NAME.fullmatch(name))), reverse=True)
 
 
@@ -53,6 +53,8 @@ class ShardFile(msgspec.Struct, frozen=True):
 
 
 class TensorPlacement(TensorRecord, kw_only=True):
+    """A tensor's entry in a manifest: its type, shape and shards, and where each shard is stored."""
+
     #: For each shard, the index of its file and its key there. In a layout, the key is the tensor's name
     #: followed by this text.
     stored: list[tuple[int, str]]
@@ -63,7 +65,7 @@ class TensorPlacement(TensorRecord, kw_only=True):
 
 
 class StepInfo(msgspec.Struct, frozen=True):
-    """A checkpoint's place in its series."""
+    """The step and the metrics of a checkpoint in a series."""
 
     step: int
     #: As text, since JSON has no NaN.

@@ -1,4 +1,4 @@
-"""The state tree that a pickle's calls describe. Those that are not on the allow-list are kept as data."""
+"""Turns a parsed pickle into a state tree. Calls on the allow-list become values, and others stay data."""
 
 from __future__ import annotations
 
@@ -104,7 +104,7 @@ class StorageRef(NamedTuple):
 
 
 def storage_of(reference: Persistent) -> StorageRef:
-    """Raises `ValueError` if it is not a reference to a storage of a known type."""
+    """Parse a pickle's reference to a storage. Raises `ValueError` if it is none, or of an unknown type."""
     match reference.id:
         case ("storage", Global(name), str(key), _, int(elements), *view) if not any(view):
             if found := _STORAGE_TYPES.get(name.replace(".cuda", "")):
@@ -129,7 +129,7 @@ class TreeBuilder:
         self._in_foreign = False
 
     def tree(self, root: Any, name: str = "") -> Any:
-        """Raises `ValueError` if the pickle is malformed."""
+        """The state tree for what `read_pickle` returned. Raises `ValueError` if that is malformed."""
         try:
             return self._build(root, name, 0)
         except (TypeError, LookupError, AttributeError, OverflowError) as error:
@@ -209,7 +209,7 @@ class TreeBuilder:
         return self._foreign(call, name, depth)
 
     def _pairs(self, pairs: Iterable[tuple[Any, Any]], name: str, depth: int) -> dict[Any, Any] | None:
-        """None if some key is an object."""
+        """Build a dict from pairs, or return None if some key is an object that cannot be a key."""
         pairs = list(pairs)
         keys = [self._build(key, name, depth) for key, _ in pairs]
         if not all(map(_is_key, keys)):
@@ -360,7 +360,7 @@ def _global(name: str) -> Symbol | ObjectNode:
 
 
 def _lazy_operations(dtype: DType) -> set[str]:
-    """Those that can be carried out on a type's elements as they are read."""
+    """Which of torch's lazy flags, "conj" and "neg", can be applied to this type as it is read."""
     if dtype.kind == "complex":
         return {"conj", "neg"} if dtype.carrier.kind == "c" else set()
     return {"neg"} if dtype.kind == "int" or (dtype.kind == "float" and dtype.numpy.kind != "u") else set()

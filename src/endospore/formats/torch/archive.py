@@ -40,7 +40,10 @@ def open_archive(location: Location, options: Options) -> Contents:
 
 
 def read_archive(reader: FileReader, *, verify: bool, name: str = "") -> Contents:
-    """`name` is the place of its tree in another. The source takes the reader."""
+    """Open what `torch.save` wrote. Closing the result closes the reader.
+
+    `name` is the prefix for its tensors' names, where its tree is a branch of another.
+    """
     with parsing("torch file", reader.origin):
         parse = _read_zip if head_of(reader).startswith(MAGIC) else _read_old
         root, builder, reader, storages, big_endian = parse(reader, name)

@@ -26,7 +26,7 @@ _MAX_RATIO = 1032
 
 
 class Container:
-    """Entries go by their names less the archive's own folder. Raises `ValueError` where it is malformed."""
+    """A torch zip archive's entries, named without its top folder. Raises `ValueError` if malformed."""
 
     def __init__(self, file: FileReader) -> None:
         try:
@@ -70,7 +70,7 @@ class Container:
         return reader, {key: StorageBytes(stretch, entry.CRC) for (key, entry), stretch in pairs}
 
     def _stretch(self, entry: zipfile.ZipInfo) -> range:
-        """Where its bytes lie, as they are stored."""
+        """The byte range of an entry's data in the file, still compressed if it is."""
         if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             message = (
                 "this archive is compressed in a way that torch cannot read. Zip it again with `zip -0`."
@@ -87,7 +87,7 @@ class Container:
 
 
 class _Inflated(ReaderWrapper):
-    """Entries that may be compressed, laid end to end as they were before. It keeps the last one read."""
+    """Presents zip entries, decompressed and joined end to end, as one file. It caches the last one read."""
 
     def __init__(self, inner: FileReader, entries: Sequence[tuple[zipfile.ZipInfo, range]]) -> None:
         super().__init__(inner)

@@ -72,7 +72,7 @@ class _Chunk(TensorSource):
 
 
 class _DcpIndex:
-    """An index being read, and the data files that it has led to."""
+    """Parses a folder's `.metadata`, and opens the data files that it names."""
 
     def __init__(self, folder: Location, document: bytes, verify: bool, opened: contextlib.ExitStack) -> None:
         self._folder, self._verify, self._opened = folder, verify, opened
@@ -177,7 +177,10 @@ class _PathBranch(dict[Any, Any]):
 
 
 def nested(placed: list[tuple[Sequence[Any], Any]]) -> Any:
-    """The tree that has each value at its path. An optimizer gets back what DCP took from it."""
+    """Build the tree that has each value at its path.
+
+    DCP drops an optimizer's empty `state` and turns its numbers into text. Both are put back.
+    """
     root = _PathBranch()
     for path, value in placed:
         if not 0 < len(path) <= tree.MAX_DEPTH or not all(type(key) in (str, int) for key in path):
@@ -201,7 +204,7 @@ def _finished(node: Any) -> Any:
 
 
 def _outline(node: Any, path: tree.Path = ()) -> Any:
-    """A tree's containers and keys as they really are, with the name of each of DCP's items in its place."""
+    """A copy of a tree with DCP's name for each item in place of its value. It keeps the true keys."""
     if not _is_opened(node):
         return tree.name_of(path)
     if type(node) is list:
@@ -226,6 +229,7 @@ def _is_opened(node: Any) -> bool:
 
 
 def items(node: Any, path: tree.Path) -> Iterator[tuple[tree.Path, Any]]:
+    """Yield the path and the value of each item that DCP stores separately."""
     if not _is_opened(node):
         yield path, node
         return

@@ -22,7 +22,7 @@ class Global:
 
 @dataclass(eq=False, slots=True, repr=False)
 class PickleCall:
-    """An object that the pickle would make, and what it would then put into it."""
+    """A call that unpickling would make, with the `state`, `items` and `pairs` that it would then set."""
 
     function: Any
     args: tuple[Any, ...] = ()
@@ -34,7 +34,7 @@ class PickleCall:
 
     @property
     def name(self) -> str:
-        """That of its class or function. torch's old format stores a module's class with its source code."""
+        """The dotted name of the class or function that is called."""
         function = self.function
         if isinstance(function, Persistent) and function.is_class:
             function = function.id[1]

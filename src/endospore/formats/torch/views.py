@@ -47,6 +47,8 @@ UNTYPED_STORAGE = "torch.storage.UntypedStorage"
 
 
 class StorageBytes(NamedTuple):
+    """The byte range of a storage in its file, and its CRC-32."""
+
     stretch: range
     #: 0 if torch did not compute one.
     crc: int = 0
@@ -119,7 +121,7 @@ class StridedSource(TensorSource):
             read.out[...] = view[read.region.index]
 
     def _read_strided(self, base: int, view: StridedView, region: Region, out: Array) -> None:
-        """Halve the region where it reaches furthest, until it lies in a short stretch of the file."""
+        """Read a region of a strided tensor, halving it until each part spans at most `BATCH_BYTES`."""
         if not region.size:
             return
         reaches = [(length - 1) * stride for length, stride in zip(region.shape, view.strides, strict=True)]
