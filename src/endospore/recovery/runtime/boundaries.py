@@ -73,6 +73,7 @@ class Boundaries:
         self._is_deferred = False  # The training went on without waiting for this boundary's record.
         self._is_recorded = self._is_void = False
         self._writes_unseen = False  # An audit has found a write before the gate that the sample missed.
+        self._undone: Record | None = None  # The newest boundary that a rollback went back from.
         self._changed: Entries = {}  # The variables that the discarded work changed, as it left them.
 
     # Going forward.
@@ -127,6 +128,7 @@ class Boundaries:
             self.record, self._is_recorded = record(), not (self._is_void or readback.is_stale)
             if self._writer and self._is_recorded:
                 self._writer.write(self.record)
+            self._compare_with_first_pass(self.record)
 
         with phase("record"):
             record, self._fingerprint = self._take(point, position, readback, thorough=thorough, audit=audit)
@@ -135,6 +137,19 @@ class Boundaries:
             session.readbacks.submit(readback, write)
             if thorough:
                 session.readbacks.join()
+
+    def _compare_with_first_pass(self, record: Record) -> None:
+        """Warn if replayed steps have left the global generators otherwise than they first did."""
+        if (first := self._undone) is None or record.point < first.point:
+            return
+        self._undone = None
+        if _place(record) == _place(first) and _draws(record) != _draws(first):
+            _log.warning(
+                "endospore: the steps up to %d drew other random numbers when they ran again, so the "
+                "recovery is not exact. Code that draws, such as sampling, must not depend on "
+                "`step.replayed` or on a clock.",
+                record.point.step,
+            )
 
     def void(self, fault: m.LocalFault | None) -> None:
         """Mark the last update as bad, so that no later record or snapshot is kept. Thread-safe."""
@@ -325,6 +340,8 @@ class Boundaries:
         )
         self.target = self._saved = None
         self._is_void &= plan.source is None
+        if plan.source == "snapshot" and own and max(own) > plan.point:
+            self._undone = self._undone or own[max(own)]
         if plan.source == "live":
             self.target = own[plan.point]
         elif plan.source == "snapshot":
@@ -481,3 +498,15 @@ class Boundaries:
             self._registry.prepare(intact[0].entries)
             self._registry.apply(intact[0].entries)
         return self._checkpointer.last_breath(order, intact)
+
+
+def _place(record: Record) -> tuple[object, ...]:
+    """Tells two records of one boundary apart if batches were skipped, or the data was seen to end."""
+    cursor = Cursor.decode(record.cursor) if record.cursor else Cursor()
+    return record.point, cursor.epoch, cursor.taken, cursor.spent
+
+
+def _draws(record: Record) -> list[Any]:
+    """The states of the global generators, without those of loaders."""
+    states: list[Any] = msgspec.msgpack.decode(record.entries[GENERATORS])
+    return states[:4]

@@ -1,0 +1,36 @@
+"""Shapes that public GAN and diffusion scripts have: a trainer class in a package, an average, sampling."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.recovery.runs import Run, endospore_run
+
+TRAINER = Path(__file__).with_name("sampling_trainer.py")
+SCRIPT = """
+import pathlib, sys
+sys.path.insert(0, str(pathlib.Path(__file__).with_name("site-packages")))
+import sampling_trainer
+sampling_trainer.main()
+"""
+
+
+@pytest.fixture
+def train(tmp_path):
+    """Runs the trainer as pip would have installed it."""
+    (tmp_path / "site-packages").mkdir()
+    shutil.copy(TRAINER, tmp_path / "site-packages")
+    (script := tmp_path / "train.py").write_text(SCRIPT)
+
+    def train(name, ranks, *arguments, faults=()):
+        run = Run(tmp_path / name, endospore_run(ranks), *arguments, faults=faults, script=script).finish()
+        assert len(list(run.folder.glob("fault-*"))) == len(faults)
+        return run
+
+    return train
+
+
+def test_a_replay_that_skips_draws_is_called_not_exact(train):
+    run = train("run", 1, "--guard-sampling", faults=["0:updated:4"])
+    assert "the steps up to 3 drew other random numbers when they ran again" in run.output
