@@ -85,7 +85,70 @@ def recorded(job):
     return {key.split(".", 2)[2] for key in list(job.records.values())[-1] if "#" not in key}
 
 
+GAMES = """
+        class Space:
+            __module__ = "library"
+            sample = contains = seed = lambda self: int(self.rng.integers(9))
+            def __init__(self):
+                self.rng, self.dtype = np.random.default_rng(1), np.dtype("int64")
+        class Game:
+            __module__ = "library"
+            def __init__(self):
+                self.rng, self.state, self.space = None, None, Space()
+            def reset(self, seed):
+                self.rng, self.state = np.random.default_rng(seed), (0.0, np.zeros(2))
+            def step(self):
+                self.state = self.state[0] + self.space.sample(), self.state[1] + self.rng.random(2)
+                return self.state
+            def close(self):
+                pass
+        class Wrapper(Game):
+            __module__ = "library"
+            def __init__(self, env):
+                self.env, self.steps, self.reset = env, 0, env.reset
+            def step(self):
+                self.actions = iter(np.ones(1))
+                self.steps += next(self.actions)
+                return self.steps, self.env.step()
+"""
+
 HABITS = {
+    "an environment under many wrappers, seeded in the loop": GAMES
+    + """
+        env, result = Game(), []
+        for _ in range(8):
+            env = Wrapper(env)
+        for n in job.steps(5):
+            if n in (1, 4):
+                env.reset(n)
+            result.append(env.step())
+    """,
+    "many environments": GAMES
+    + """
+        envs, result = [Game() for _ in range(65)], []
+        for seed, env in enumerate(envs):
+            env.reset(seed)
+        for n in job.steps(5):
+            result.append(envs[-1].step())
+    """,
+    "a library's replay buffer, with a column that is blank at first": GAMES
+    + """
+        buffer, result = type("Buffer", (), {"__module__": "library"})(), []
+        buffer.space = type("Box", (), {"__module__": "library"})()
+        buffer.at, buffer.dones = 0, np.zeros(20_000)
+        buffer.space.dtype = np.dtype("float32")
+        for n in job.steps(5):
+            buffer.at += 1
+            result.append((buffer.at, float(buffer.dones.sum())))
+            buffer.dones[777 + n] = n > 3
+    """,
+    "generators that the loop makes": """
+        made, result = None, []
+        for n in job.steps(5):
+            if n in (1, 4):
+                made = random.Random(n), np.random.RandomState(n), torch.Generator().manual_seed(n)
+            result.append((made[0].random(), made[1].randn(), torch.rand(1, generator=made[2]).item()))
+    """,
     "counters": """
         it, best, big = 0, None, 1
         for n in job.steps(5):
@@ -339,6 +402,35 @@ def test_what_cannot_be_recorded_is_named():
     lost = run(script, ignore=["stream"]).job.state.lost()
     assert {line.partition(":")[0] for line in lost} == {"huge", "i", "numbers", "teacher"}
     assert any(line.startswith("stream:") for line in run(script).job.state.lost())
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        "multiprocessing.Process()",
+        "type('Simulator', (), {'__module__': 'library', '__slots__': ()})()",
+    ],
+)
+def test_an_environment_that_cannot_be_read_is_named(part):
+    script = f"""{GAMES}
+        import multiprocessing
+        env = Wrapper(Game())
+        env.env.parts = [{part}]
+        for n in job.steps(2):
+            env.reset(n)
+    """
+    (line,) = run(script).job.state.lost()
+    assert line.startswith("env: the environment has state that cannot be read") and "env.env.parts.0" in line
+    assert run(script, ignore=["env.env.parts"]).job.state.lost() == []
+
+
+def test_a_numpy_buffer_that_is_too_large_to_record_is_named():
+    script = """
+        frames, data = np.zeros((9000, 1000)), np.zeros((9000, 1000))
+        for n in job.steps(2):
+            frames[n - 1] = data[n] + 1
+    """
+    assert [line.partition(":")[0] for line in run(script).job.state.lost()] == ["frames"]
 
 
 def test_a_step_comes_back_with_its_numbers():

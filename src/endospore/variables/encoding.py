@@ -6,6 +6,7 @@ The bytes are MessagePack. A scalar stands for itself, and anything else is a li
 from __future__ import annotations
 
 import itertools
+import random
 import time
 import weakref
 from argparse import Namespace
@@ -24,20 +25,24 @@ import torch
 from zlib_ng.zlib_ng import crc32
 
 from endospore.errors import UnsupportedValueError
+from endospore.pytorch.state import generators
 from endospore.pytorch.state.dtensor import is_dtensor, local_tensor
 from endospore.pytorch.state.readback import Readback
 from endospore.pytorch.state.serialization import TooLargeError, pack, unpack
 from endospore.variables.frames import UNBOUND
-from endospore.variables.values import SCALARS, Kind, attributes, is_step, kind_of, set_part
+from endospore.variables.values import SCALARS, Kind, attributes, is_generator, is_step, kind_of, set_part
 
 MOST_BYTES = 64 << 20
-FILLABLE = "items", "dict", "object", "tensor", "shard", "array"
+FILLABLE = "items", "dict", "object", "tensor", "shard", "array", "generator"
 """The tags of values that can be decoded into a live object."""
 
 _INLINE_BYTES, _CHEAP_BYTES = 1 << 10, 64 << 10
 _CONTAINERS = list, tuple, set, frozenset, deque, dict, OrderedDict, Counter, defaultdict
 _CLASSES = {cls.__name__: cls for cls in (*_CONTAINERS, Namespace, SimpleNamespace, int, float)}
 _CLOCKS: dict[str, Callable[[], Any]] = {"wall": time.time, "steady": time.perf_counter, "date": date.today}
+_BIT_GENERATORS = {
+    name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+}
 _STEP_FIELDS = "number", "epoch", "committed", "replayed", "ends_epoch"
 dumps, loads = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder().decode
 
@@ -157,6 +162,8 @@ class Encoder:
             return self._constant(value)
         if self._strict:
             return ["packed", pack(value)]
+        if kind is Kind.STATEFUL and is_generator(value):
+            return ["generator", _generator_recipe(value), generators.get_state(value)]
         if kind is Kind.STATEFUL:
             raise UnsupportedValueError(f"it holds a {cls.__name__} that was made inside the loop")
         return ["live"]
@@ -226,9 +233,8 @@ class Encoder:
     def _known(self, array: Any) -> _Checksum:
         key, checksums = id(array), self._checksums
         if (known := checksums.get(key)) is None:
-            known = checksums[key] = _Checksum(
-                weakref.ref(array, lambda _: checksums.pop(key, None)), 0, None
-            )
+            reference = weakref.ref(array, lambda _: checksums.pop(key, None))
+            known = checksums[key] = _Checksum(reference, 0, None, is_unversioned=_is_blank(array))
         return known
 
     def _checksum(self, array: Any, must_read: bool) -> int | None:
@@ -254,6 +260,40 @@ class Encoder:
 
 def version_of(value: Any) -> int:
     return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else 0
+
+
+def sample_of(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """A copy of its first elements, and of some from all over it."""
+    return np.concatenate([array.flat[:256], array.flat[:: array.size // 251 + 1]])
+
+
+def _is_blank(array: Any) -> bool:
+    """Whether it is a NumPy array that waits to be filled, as a replay buffer's do. No version shows when."""
+    if type(array) is not np.ndarray or not array.size or not array.flags.writeable:
+        return False
+    sample = sample_of(array)
+    return sample.tobytes() == sample[:1].tobytes() * len(sample)
+
+
+def _generator_recipe(generator: Any) -> list[str]:
+    """Its class, and its device or its algorithm."""
+    if isinstance(generator, torch.Generator):
+        return ["torch", str(generator.device)]
+    if isinstance(generator, random.Random):
+        return ["python", ""]
+    is_legacy = isinstance(generator, np.random.RandomState)
+    bits = generator._bit_generator if is_legacy else generator.bit_generator
+    if type(bits).__name__ not in _BIT_GENERATORS:
+        raise UnsupportedValueError(f"it holds a {type(bits).__name__}, which is not one of NumPy's")
+    return ["legacy" if is_legacy else "numpy", type(bits).__name__]
+
+
+def _new_generator(family: str, detail: str) -> Any:
+    if family == "torch":
+        return torch.Generator(detail)
+    if family == "python":
+        return random.Random(0)
+    return (np.random.RandomState if family == "legacy" else np.random.Generator)(_BIT_GENERATORS[detail](0))
 
 
 def _memory(array: Any) -> memoryview:
@@ -337,6 +377,11 @@ class Decoder:
                 if not (in_place and is_like and live.flags.writeable):
                     return array.copy()
                 live[...] = array
+                return live
+            case ["generator", recipe, state]:
+                if not (in_place and is_generator(live) and _generator_recipe(live) == recipe):
+                    live = _new_generator(*recipe)
+                generators.set_state(live, state)
                 return live
             case ["clock", "datetime"]:
                 return live if isinstance(live, datetime) else datetime.now()

@@ -14,7 +14,14 @@ from dataclasses import is_dataclass
 from datetime import date, timedelta
 from enum import Enum, auto
 from pathlib import PurePath
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    SimpleNamespace,
+)
 from typing import Any, TypeVar
 
 import numpy as np
@@ -45,6 +52,7 @@ _CONSTANTS = (
 )
 _HOLDERS = Namespace, SimpleNamespace, UserDict
 _HANDLE_METHODS = "close", "flush", "write", "__enter__", "__iter__", "__del__"
+_REMOTE = "multiprocessing", "subprocess", "socket", "ctypes"  # Their objects stand for state elsewhere.
 
 
 _T = TypeVar("_T")
@@ -89,12 +97,46 @@ def kind_of(cls: type) -> Kind:
         return Kind.HANDLE
     if issubclass(cls, _HOLDERS) or is_dataclass(cls):
         return Kind.RECORD
-    foreign = [base for base in cls.__mro__[:-1] if not is_own_class(base)]
-    packages = {str(base.__module__).partition(".")[0] for base in foreign} - {"abc", "typing"}
+    if is_environment(cls) or _has_methods(cls, "sample", "contains", "seed"):  # Or one of its spaces.
+        return Kind.RECORD
+    foreign, packages = [base for base in cls.__mro__[:-1] if not is_own_class(base)], _packages(cls)
     if packages & {"torch", "numpy", *sys.stdlib_module_names}:
         return Kind.HANDLE
     is_handle = any(hasattr(base, name) for base in foreign for name in _HANDLE_METHODS)
     return Kind.HANDLE if is_handle or (packages and not cls.__dictoffset__) else Kind.RECORD
+
+
+def _packages(cls: type) -> set[str]:
+    """The libraries that a class or its bases come from."""
+    foreign = [base for base in cls.__mro__[:-1] if not is_own_class(base)]
+    return {str(base.__module__).partition(".")[0] for base in foreign} - {"abc", "typing"}
+
+
+def _has_methods(cls: type, *names: str) -> bool:
+    return all(callable(getattr(cls, name, None)) for name in names)
+
+
+@_by_class
+def is_environment(cls: type) -> bool:
+    """Whether it has the methods of a reinforcement learning environment, or of a wrapper of some."""
+    return _has_methods(cls, "step", "reset", "close")
+
+
+def is_generator(value: Any) -> bool:
+    return issubclass(type(value), _GENERATORS) and kind_of(type(value)) is Kind.STATEFUL
+
+
+def hides_state(value: Any) -> bool:
+    """Whether a part of an environment may have state that no attribute shows, as a native simulator does."""
+    cls = type(value)
+    kind, packages = kind_of(cls), _packages(cls)
+    if kind is Kind.RECORD:
+        is_native = type(cls.__new__) is BuiltinFunctionType and cls.__new__ is not object.__new__
+        return (is_native and not issubclass(cls, _HOLDERS)) or is_opaque(value)
+    if kind is not Kind.HANDLE or value is UNBOUND or issubclass(cls, type):
+        return False
+    is_inert = packages <= {"torch", "numpy", "endospore", *sys.stdlib_module_names}
+    return not (is_inert and packages.isdisjoint(_REMOTE))
 
 
 def is_step(cls: type) -> bool:
@@ -136,18 +178,31 @@ def has_parts(value: Any) -> bool:
         return kind in (Kind.RECORD, Kind.FUNCTION) and not is_opaque(value)
     if isinstance(value, dict):
         return len(value) <= _KEYS and {str, int}.issuperset(map(type, value))
-    return (
-        isinstance(value, list | tuple) and len(value) <= WIDTH and not SCALARS.issuperset(map(type, value))
-    )
+    if not isinstance(value, list | tuple):
+        return False
+    if len(value) > WIDTH:
+        first: Any = type(next(iter(value)) if type(value) in (list, tuple) else None)
+        return is_environment(first)
+    return not SCALARS.issuperset(map(type, value))
 
 
-def is_opaque(value: Any) -> bool:
-    """Whether it is a library's object that holds more than plain values, as a client does and no meter."""
+def is_opaque(value: Any, depth: int = 0) -> bool:
+    """Whether it is a library's object that holds more than values, as a client does and no meter or buffer.
+
+    Random generators count as values, and so do other objects that are not opaque.
+    """
     cls = type(value)
     if kind_of(cls) is not Kind.RECORD or is_own_class(cls) or is_dataclass(cls) or issubclass(cls, _HOLDERS):
         return False
-    plain = Kind.CONSTANT, Kind.ARRAY, Kind.CONTAINER
-    return any(kind_of(type(part)) not in plain for part in attributes(value).values())
+    return not is_environment(cls) and not all(_is_value(part, depth) for part in attributes(value).values())
+
+
+def _is_value(part: Any, depth: int) -> bool:
+    kind = kind_of(type(part))
+    if kind is Kind.RECORD:
+        return depth < 2 and not is_opaque(part, depth + 1)
+    is_plain = kind in (Kind.CONSTANT, Kind.ARRAY, Kind.CONTAINER)
+    return is_plain or is_generator(part) or issubclass(type(part), np.dtype)
 
 
 def set_part(owner: Any, key: Any, value: Any) -> None:
@@ -187,18 +242,25 @@ def with_parts(values: Iterable[Any], depth: int = 0) -> Iterator[Any]:
 def walk(variables: Iterable[tuple[str, Any]], skip: set[int]) -> Iterator[tuple[str, Any]]:
     """Each value that the variables lead to, once, under its shortest dotted path.
 
-    `skip` has the ids of the objects to leave out. It is read as the walk goes.
+    `skip` has the ids of the objects to leave out. It is read as the walk goes. The generators inside a
+    library's environment are left out too: `reset` makes them anew, so they are recorded as variables.
     """
-    waiting, seen = deque((name, value, 0) for name, value in variables), {}
+    waiting, seen = deque((name, value, 0, False) for name, value in variables), {}
     while waiting:
-        path, value, depth = waiting.popleft()
+        path, value, depth, is_inside = waiting.popleft()
+        if is_inside and is_generator(value):
+            continue
+        if is_environment(cls := type(value)):
+            depth, is_inside = 0, is_inside or bool(_packages(cls))
         if type(value) not in SCALARS and (id(value) in seen or id(value) in skip or value is UNBOUND):
             continue
         seen[id(value)] = value
         yield path, value
         with contextlib.suppress(Exception):
             if depth < DEPTH and id(value) not in skip and has_parts(value):
-                waiting += [(f"{path}.{key}", part, depth + 1) for key, part in parts(value).items()]
+                waiting += [
+                    (f"{path}.{key}", part, depth + 1, is_inside) for key, part in parts(value).items()
+                ]
 
 
 def function_digest(functions: Any) -> int:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from types import GeneratorType
 from typing import Any
 
+import numpy as np
 import torch
 
 from endospore.pytorch.state.serialization import TooLargeError
@@ -23,6 +24,9 @@ from endospore.variables.values import (
     WIDTH,
     Kind,
     has_parts,
+    hides_state,
+    is_environment,
+    is_generator,
     is_opaque,
     is_step,
     kind_of,
@@ -67,6 +71,13 @@ class Context:
         self.later: list[Callable[[], None]] = []
         self.restored: dict[str, Any] = {}
 
+    def kind_of(self, value: Any) -> Kind:
+        """A random generator that no one else restores is recorded whole, as an array is."""
+        if id(value) in self.skip:
+            return Kind.HANDLE
+        kind = kind_of(type(value))
+        return Kind.ARRAY if kind is Kind.STATEFUL and is_generator(value) else kind
+
     def finish_pass(self) -> None:
         for action in self.later:
             action()
@@ -86,6 +97,7 @@ class Watch:
     def __init__(self, context: Context, key: str, path: str, depth: int = 0) -> None:
         self.key, self.path, self.settled = key, path, _NOTHING
         self._context, self._depth = context, depth
+        self._environment: str | None = None  # The path of the outermost environment that this is part of.
         self._origin = _NOTHING  # The object that the script's own set-up put here.
         self._is_rebound = self._is_changed = False
         self._children: dict[Any, Watch] | None = None
@@ -129,7 +141,9 @@ class Watch:
             self.settled = value
             return
         try:
-            kind = Kind.HANDLE if id(value) in context.skip else kind_of(type(value))
+            kind = context.kind_of(value)
+            if kind in (Kind.RECORD, Kind.HANDLE) and value is not self._origin:
+                self._check_environment(value)
             is_owned = kind in _MUTABLE and id(value) in context.owners
             if self._origin is _NOTHING:
                 if kind is Kind.RECORD and is_opaque(value):
@@ -245,7 +259,9 @@ class Watch:
 
     def _child(self, key: Any) -> Watch:
         suffix = f".{key}" if type(key) is str and key.isidentifier() else f"[{key!r}]"
-        return Watch(self._context, self.key + suffix, f"{self.path}.{key}", self._depth + 1)
+        child = Watch(self._context, self.key + suffix, f"{self.path}.{key}", self._depth + 1)
+        child._environment = self._environment
+        return child
 
     def _add_child(self, key: Any) -> None:
         assert self._children is not None
@@ -290,7 +306,7 @@ class Watch:
         for key, child in self._children.items():
             part = found.get(key, UNBOUND)
             if child._origin is _NOTHING:  # Only the whole has ever been looked at.
-                child._adopt(part, kind_of(type(part)), False)
+                child._adopt(part, self._context.kind_of(part), False)
             child._is_changed |= part is not child._origin  # It changed while the whole was recorded.
             child.restore(part, entries, functools.partial(set_part, value, key))
         if isinstance(value, dict) and list(value) != order:
@@ -347,7 +363,9 @@ class Watch:
         self._is_rebound |= self._children is not None
         if kind is Kind.ITERATOR:
             is_the_loop = isinstance(value, GeneratorType) and value.gi_running
-            if not is_the_loop and (value is not self._origin or fingerprint != self._baseline):
+            is_left_over = value is not self._origin and _is_spent(value)
+            is_moved = value is not self._origin or fingerprint != self._baseline
+            if is_moved and not (is_the_loop or is_left_over):
                 self.settled = value
                 raise ValueError("it is an iterator that the loop takes items from")
         elif fingerprint == _LIVE or (fingerprint == self._baseline and not self._is_changed):
@@ -377,8 +395,19 @@ class Watch:
         self._clock = value, name
         return name
 
+    def _check_environment(self, value: Any) -> None:
+        """Follow an environment through any number of wrappers, and note a part that cannot be read."""
+        cls, context = type(value), self._context
+        if id(value) in context.skip:
+            return
+        if is_environment(cls) and kind_of(cls) is Kind.RECORD:
+            self._depth, self._environment = 0, self._environment or self.path
+        if self._environment and hides_state(value):
+            why = f"the environment has state that cannot be read, in the {cls.__name__} at {self.path}"
+            context.lost.setdefault(self._environment, why)
+
     def _check_stateful(self, value: Any) -> None:
-        held = id(value) if kind_of(type(value)) is Kind.STATEFUL else 0
+        held = id(value) if kind_of(type(value)) is Kind.STATEFUL and not is_generator(value) else 0
         if self._stateful.setdefault(self._context.place, held) != held and held:
             self._context.lost[self.path] = f"the loop binds it to another {type(value).__name__}"
 
@@ -405,7 +434,16 @@ def _outline(value: Any) -> object:
         return len(value), [
             _outline(v) if isinstance(v, torch.Tensor) else id(v) for v in value[:: len(value) // 8 + 1]
         ]
+    if isinstance(value, np.ndarray) and value.dtype.kind not in "OV" and value.flags.writeable:
+        return id(value), encoding.sample_of(value).tobytes()
     return len(value) if kind_of(type(value)) is Kind.CONTAINER else (id(value), encoding.version_of(value))
+
+
+def _is_spent(iterator: Any) -> bool:
+    """Whether it is known to have no more items."""
+    if type(iterator) is zip:
+        return any(map(_is_spent, iterator.__reduce__()[1]))
+    return type(iterator).__module__ == "builtins" and operator.length_hint(iterator, 1) == 0
 
 
 def _position(iterator: Any) -> object:
