@@ -229,6 +229,8 @@ def test_bad_files_are_value_errors_and_ours(tmp_path):
         ms.load_checkpoint(path, crc_check=True)
     assert isinstance(caught.value, es.CorruptCheckpointError) and "big" in caught.value.tensors
     with pytest.raises(ValueError, match="CRC-32"):
+        ms.load_checkpoint(path)
+    with pytest.raises(ValueError, match="CRC-32"):
         ms.load_segmented_checkpoints(tmp_path)
     for name, cause in [("absent.ckpt", "no such file"), ("a.safetensors", "does not end in .ckpt")]:
         with pytest.raises(ValueError, match=cause):

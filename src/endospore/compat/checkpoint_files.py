@@ -170,7 +170,7 @@ def load_checkpoint(
 ) -> dict[str, Any]:
     """A file's parameters and strings by name. `net`, if given, is filled as by `load_param_into_net`.
 
-    As in MindSpore, the file's CRC is checked only with `crc_check`. `endospore.load` always checks it.
+    A CRC in the file is always checked. With `crc_check`, a file that has none gives a warning.
 
         weights = load_checkpoint("net.ckpt", choice_func=lambda name: name.startswith("encoder."))
     """
@@ -179,7 +179,7 @@ def load_checkpoint(
     if not location.name.endswith(f".{format}"):
         raise UsageError(f"{location} does not end in .{format}. Pass the format that it is in.")
     wanted = _filter(filter_prefix, specify_prefix, choice_func)
-    options = cipher_options(dec_key, dec_mode, verify=crc_check)
+    options = cipher_options(dec_key, dec_mode, verify=True)
     found, flag = _read(location, options, wanted, expect_crc=crc_check)
     if net is not None and flag is not None and flag != remove_redundancy:
         warnings.warn(f"{location} says that remove_redundancy is {flag}, which counts", stacklevel=2)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from endospore.lazy import lazy_exports
+from endospore.exports import lazy_exports
 
 if TYPE_CHECKING:
     from endospore.diagnostics.doctor.health import Check, Health

@@ -43,7 +43,7 @@ class Store:
         """Delete the addresses that ended generations left behind."""
         for key in self._store.list_keys():
             parts = key.strip("/").split("/")
-            if parts[0] == "endospore" and parts[2] in ("generation", "team") and int(parts[3]) < before:
+            if parts[0] == "endospore" and parts[2] in ("generation", "saves") and int(parts[3]) < before:
                 self._store.delete_key(key)
 
     def clear(self) -> None:

@@ -242,7 +242,7 @@ class WorkerSession:
 
     def _connect(self, keep: Collection[str] = ()) -> None:
         self.comm.connect(generation := self.worker.generation, keep)
-        prefix = f"team/{generation}"
+        prefix = f"saves/{generation}"
         install_save_group(
             SaveGroup(
                 self.present_store,
