@@ -161,3 +161,9 @@ def test_convert_keeps_what_each_rank_had(group, tmp_path, name, key):
 def test_convert_to_another_programs_format_names_what_stays_behind(tmp_path):
     with pytest.warns(UserWarning, match="differed in 'late', 'ragged', 'scalar'"):
         es.convert(FIXTURES / "folder", tmp_path / "model.pt")
+
+
+@pytest.mark.parametrize("name", ["folder", "file.safetensors"])
+def test_stored_plain_values_of_each_rank_keep_opening(group, name):
+    path = FIXTURES.with_name("format-1-values") / name
+    assert_all_same(group(3, lambda _: es.load(path)), [values_of(rank) for rank in range(3)])
