@@ -31,6 +31,16 @@ def train(tmp_path):
     return train
 
 
+def test_an_installed_trainer_with_an_average_on_rank_0_survives_kills_and_more_ranks(train):
+    """Every rank has the same data, so that the world size does not change the result."""
+    clean = train("clean", 2).digests()
+    train("resized", 1, "--steps=3")
+    with train("resized", 2, faults=["0:sampling:4", "1:updated:7"]) as run:
+        assert run.digests() == clean
+        assert [entry["step"] for entry in run.trace("sample")] == [2, 4, 6, 8]
+        assert "not exact" not in run.output and "changed since" not in run.output
+
+
 def test_a_replay_that_skips_draws_is_called_not_exact(train):
     run = train("run", 1, "--guard-sampling", faults=["0:updated:4"])
     assert "the steps up to 3 drew other random numbers when they ran again" in run.output

@@ -48,7 +48,7 @@ from endospore.recovery.state.registry import Registry
 from endospore.recovery.step import Step
 from endospore.storage.locate import locate
 from endospore.storage.location import PathLike
-from endospore.variables.discovery import stateful_objects
+from endospore.variables.discovery import note_loop_owner, stateful_objects
 from endospore.variables.frames import Stack
 
 T = TypeVar("T")
@@ -256,6 +256,7 @@ class Job:
         """
         self._require_open()
         require_count("the number of epochs", -1 if count is None else count, least=0)
+        note_loop_owner(sys._getframe(1))
         return self._driver.epochs(count)
 
     def steps(
@@ -289,7 +290,7 @@ class Job:
             accumulate=accumulate,
             prefetch=Prefetch(prefetch, self.device) if prefetch else None,
         )
-        caller = sys._getframe(1)
+        note_loop_owner(caller := sys._getframe(1))
         return self._driver.steps(loader, options, (caller.f_code.co_filename, caller.f_lineno))
 
     def run(self, function: Callable[[], T]) -> T:

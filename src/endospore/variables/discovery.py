@@ -8,6 +8,7 @@ import random
 import re
 import time
 from collections.abc import Iterable, Mapping
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from endospore.pytorch.state.modules import unwrapped
 from endospore.pytorch.state.readback import Readback
 from endospore.pytorch.state.serialization import TooLargeError
 from endospore.variables.encoding import Decoder, Encoder, is_wall_clock, loads
-from endospore.variables.frames import UNBOUND, Scope, Stack, is_own_class
+from endospore.variables.frames import UNBOUND, Scope, Stack, adopt_package, is_own_class
 from endospore.variables.values import Kind, attributes, is_opaque, kind_of, set_part, walk, with_parts
 from endospore.variables.watch import Context, Watch
 
@@ -230,6 +231,12 @@ class FoundState:
         return name
 
 
+def note_loop_owner(caller: FrameType) -> None:
+    """Take the code that starts a job's loop for the user's, with its package, wherever it is installed."""
+    if adopt_package(caller.f_globals):
+        kind_of.cache_clear()  # type: ignore[attr-defined]
+
+
 def stateful_objects(variables: Iterable[tuple[str, Any]], known: Mapping[int, Any]) -> dict[str, Any]:
     """The objects with a state that the variables lead to, by dotted path. `known` are left out, by id.
 
@@ -247,7 +254,13 @@ def stateful_objects(variables: Iterable[tuple[str, Any]], known: Mapping[int, A
                     reached.append((f"{path}.{name}", part))
     modules = [value for _, value in reached if issubclass(type(value), nn.Module)]
     plain = {id(module) for module in modules}
-    covered = set(known)
+    named = plain | {id(unwrapped(module)) for module in modules}
+    covered, averages = set(known), set[int]()
+    optimizers = [v for v in (*known.values(), *(v for _, v in reached)) if issubclass(type(v), Optimizer)]
+    inner_ones = [libraries.plain_optimizer(one) for one in optimizers]
+    trained = {
+        id(p) for one in inner_ones for group in vars(one).get("param_groups", ()) for p in group["params"]
+    }
     # Larger modules come first, to cover those inside them. A wrapper gives way to the module that it wraps.
     for module in sorted(modules, key=lambda module: -len(list(module.modules()))):
         inner = unwrapped(module)
@@ -256,17 +269,17 @@ def stateful_objects(variables: Iterable[tuple[str, Any]], known: Mapping[int, A
         if id(module) in covered or is_wrapper or (tensors <= covered and not _has_extra_state(module)):
             covered.add(id(module))
         else:
-            covered.update(id(part) for part in with_parts([module]) if part is not module)
-    optimizers = [v for v in (*known.values(), *(v for _, v in reached)) if issubclass(type(v), Optimizer)]
-    inner_ones = [libraries.plain_optimizer(one) for one in optimizers]
+            # Often rank 0 alone has an average, and the model must have one name on all ranks.
+            apart = [model for model in _averaged_models(module, trained) if id(model) in named]
+            averages.update(id(module) for _ in apart)
+            spared = {id(module), *map(id, with_parts(apart))}
+            covered.update(id(part) for part in with_parts([module]) if id(part) not in spared)
     for outer, one in zip(optimizers, inner_ones, strict=True):
         if one is not outer:  # Only one of the two is taken.
             covered.add(id(outer) if id(one) in known else id(one))
-    trained = {
-        id(p) for one in inner_ones for group in vars(one).get("param_groups", ()) for p in group["params"]
-    }
     found: dict[str, Any] = {}
-    for path, value in reached:
+    # Averages come last, since a shared tensor and its optimizer state are named after the first holder.
+    for path, value in sorted(reached, key=lambda item: id(item[1]) in averages):
         is_parameter = issubclass(type(value), nn.Parameter) or id(value) in trained
         has_state = kind_of(type(value)) is Kind.STATEFUL or libraries.has_state(value)
         if id(value) not in covered and (is_parameter or has_state):
@@ -274,6 +287,13 @@ def stateful_objects(variables: Iterable[tuple[str, Any]], known: Mapping[int, A
                 path += "'"
             found[path] = value
     return found
+
+
+def _averaged_models(holder: nn.Module, trained: set[int]) -> list[nn.Module]:
+    """The trained children of a module that holds nothing but a model and untrained copies of it."""
+    children = list(holder.children())
+    models = [child for child in children if not trained.isdisjoint(map(id, child.parameters()))]
+    return models if len(models) == 1 < len(children) and len(set(map(type, children))) == 1 else []
 
 
 class _AttributeState:

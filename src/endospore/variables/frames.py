@@ -27,6 +27,8 @@ _INSTALLED = [f"{folder}{os.sep}" for folder in (sysconfig.get_path("stdlib"), *
 _ENDS = re.compile("RETURN_(VALUE|CONST)|RAISE_VARARGS|RERAISE|JUMP_(FORWARD|BACKWARD)")
 _ACCESS = re.compile("(LOAD|STORE|DELETE)_(FAST|DEREF|NAME|GLOBAL)")
 
+_adopted: set[str] = set()
+
 
 class Scope:
     """The locals of one call, or the globals of one module.
@@ -161,10 +163,24 @@ def generator_position(generator: GeneratorType[Any, Any, Any]) -> object:
     return frame.f_lasti, [id(value) for value in Scope("", frame).read().values()]
 
 
+def adopt_package(names: Mapping[str, Any]) -> bool:
+    """Count the package of the module with these globals as the user's, though it is installed.
+
+    Returns whether that is new. Python's modules and ours are never adopted.
+    """
+    package = str(names.get("__package__") or names.get("__name__")).partition(".")[0]
+    if package in (*_adopted, *sys.stdlib_module_names, "__main__", "endospore"):
+        return False
+    _adopted.add(package)
+    return True
+
+
 def is_own_module(names: Mapping[str, Any]) -> bool:
     """Whether the user wrote the module with these globals, as opposed to Python, a library or we."""
-    path = str(names.get("__file__") or "<")
-    return not path.startswith(_PACKAGE) if names.get("__name__") == "__main__" else _is_own_file(path)
+    path, name = str(names.get("__file__") or "<"), str(names.get("__name__"))
+    if name == "__main__":
+        return not path.startswith(_PACKAGE)
+    return _is_own_file(path) or name.partition(".")[0] in _adopted
 
 
 def is_own_class(kind: type) -> bool:
