@@ -128,3 +128,24 @@ trainer.fit([torch.randn(2, 8, 4).unbind()], epochs=9, callbacks=SummaryCollecto
     assert (
         main(["drill", "--nproc-per-node=1", "--fault=kill-validation", "--steps=6", str(script), real]) == 0
     )
+
+
+SELDOM_UPDATES = """
+import torch, endospore as es
+job = es.Job(None, recovery=es.RecoveryConfig(snapshot_every=1))
+torch.manual_seed(0)
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for step in job.steps(range(8)):
+    with step:
+        if step.batch % 3 == 0:
+            optimizer.zero_grad()
+            model(torch.randn(2)).sum().backward()
+            optimizer.step()
+"""
+
+
+def test_gradients_that_an_update_has_used_make_no_difference(tmp_path, warm, capsys):
+    (script := tmp_path / "train.py").write_text(SELDOM_UPDATES)
+    assert main(["drill", "--fault=kill", "--at=5", str(script)]) == 0
+    assert "kill             exact     rank 0, step 5" in capsys.readouterr().out

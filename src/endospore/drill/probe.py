@@ -114,7 +114,7 @@ class Probe(observer.Observer):
             states={
                 **(state_checksums.of_batches(batches) if batches else {}),
                 **state_checksums.of_generators(),
-                **{name: value for name, value in states.items() if not _OF_THE_TRIAL.fullmatch(name)},
+                **{name: value for name, value in states.items() if _is_compared(name)},
             },
             variables=variables,
             stateful=stateful,
@@ -126,6 +126,11 @@ class Probe(observer.Observer):
     def _restored(self) -> list[str]:
         lost = {line.partition(":")[0].partition(".")[0] for line in self._registry.lost()}
         return [name for name in self._registry.found.summary() if name not in lost]
+
+
+def _is_compared(name: str) -> bool:
+    """Gradients show in the next update if they count. Those that an update has used do not come back."""
+    return not (name.startswith("endospore_gradients.") or _OF_THE_TRIAL.fullmatch(name))
 
 
 def main() -> None:
