@@ -15,7 +15,7 @@ from endospore.drill.verdicts import (
     Comparison,
     Moment,
     Observation,
-    Verdict,
+    TrialVerdict,
     check_repeatable,
     judge,
     looks_exact,
@@ -49,7 +49,7 @@ def verdict(faulted, again=(), ignored=(), **options):
     faulted = Comparison(trace(), trace(faulted, **options), ignored)
     again = Comparison(trace(), trace(again, salt=2), ignored)
     assert not looks_exact(faulted)
-    return judge(Verdict(strikes=(), outcome="exact"), faulted, again), check_repeatable(again)
+    return judge(TrialVerdict(strikes=(), outcome="exact"), faulted, again), check_repeatable(again)
 
 
 def test_what_differs_from_the_start_or_is_ignored_or_is_a_temporary_does_not_count():

@@ -194,7 +194,7 @@ class Process:
         if parts and self.rank == 0:
             self.world.save(parts)
             yield
-            self.outbox.append(m.Saved(record.point, 0.0))
+            self.outbox.append(m.SaveDone(record.point, 0.0))
         yield from self.exchange("saved")
 
     def obey(self, snapshot):

@@ -82,7 +82,7 @@ def test_what_a_worker_sent_before_its_death_counts_although_the_launcher_tells_
     )
     supervised.admit(0, 0)
     with contextlib.closing(supervised), joined(supervised) as client, supervised._lock:
-        client.send(m.Saved(m.Point(3), 0.0))
+        client.send(m.SaveDone(m.Point(3), 0.0))
         wait_for(lambda: select.select(supervised._listener.sockets, [], [], 0)[0])
         supervised.died([0], "killed")
         assert [type(event) for event in events[:2]] == [kinds.SavedEvent, kinds.FaultEvent]

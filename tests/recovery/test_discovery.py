@@ -205,6 +205,12 @@ HABITS = {
             counts[n * 7] += 1
         result = small, view[:9].tolist(), counts.nonzero()
     """,
+    "a large NumPy array with data in it, first changed late": """
+        weights, result = np.arange(50_000.0), []
+        for n in job.steps(5):
+            result.append(float(weights.sum()))
+            weights[777] += n > 3
+    """,
     "closures": """
         def make():
             calls = 0

@@ -43,16 +43,16 @@ def connect():
 
 def test_a_message_needs_the_jobs_token(connect):
     client, server = connect(b"another job's token")
-    client.send(m.Saved(Point(1), 0.0))
+    client.send(m.SaveDone(Point(1), 0.0))
     with pytest.raises(ConnectionError, match="token"):
         server.receive()
 
 
 def test_a_message_counts_once_and_its_size_is_limited(connect):
     client, server = connect(b"the job's token")
-    client.send(m.Saved(Point(1), 0.0))
+    client.send(m.SaveDone(Point(1), 0.0))
     copy = server.socket.recv(1000, socket.MSG_PEEK)
-    assert server.receive() == [m.Saved(Point(1), 0.0)]
+    assert server.receive() == [m.SaveDone(Point(1), 0.0)]
     client.socket.sendall(copy)
     with pytest.raises(ConnectionError, match="token"):
         server.receive()

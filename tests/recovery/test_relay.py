@@ -137,7 +137,7 @@ def test_a_relay_keeps_a_dead_worker_apart_from_its_replacement_and_closes_with_
         replacement = join(1, 2)
         assert answer(replacement) == m.Welcome(1, True)
         assert answer(survivor) == m.Interrupt(1, lost=(1,))
-        dead.send(m.Saved(m.Point(7), 0.0))
+        dead.send(m.SaveDone(m.Point(7), 0.0))
         relay.flush()
         for channel in (survivor, replacement):
             channel.send(m.Halt(1, fresh=True))

@@ -15,7 +15,7 @@ from cyclopts import Parameter, validators
 
 from endospore.cli.arguments import Json, Repeated, Switch
 from endospore.cli.terminal import counted, say, say_json
-from endospore.drill import FAULTS, Divergence, Drill, DrillConfig, FaultName, Verdict
+from endospore.drill import FAULTS, Divergence, Drill, DrillConfig, FaultName, TrialVerdict
 from endospore.errors import UsageError
 
 _POSITIVE = Parameter(validator=validators.Number(gt=0))
@@ -127,7 +127,7 @@ def _home(keep: Path | None) -> Iterator[Path]:
         yield keep
 
 
-def _describe(verdict: Verdict) -> list[str]:
+def _describe(verdict: TrialVerdict) -> list[str]:
     first, outcome = verdict.strikes[0], verdict.outcome
     title = first.fault if len(verdict.strikes) == 1 else "together"
     where = ", ".join(f"{s.fault} at {s.step}" for s in verdict.strikes[1:] and verdict.strikes)
@@ -145,7 +145,7 @@ def _describe(verdict: Verdict) -> list[str]:
     return [head, *(" " * 4 + line for line in details)]
 
 
-def _conclude(series: Drill, verdicts: list[Verdict]) -> Iterator[str]:
+def _conclude(series: Drill, verdicts: list[TrialVerdict]) -> Iterator[str]:
     outcomes = [verdict.outcome for verdict in verdicts]
     if found := series.unrepeatable:
         yield "The script is not repeatable, so the drill cannot tell whether it recovers exactly."

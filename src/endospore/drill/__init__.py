@@ -2,6 +2,6 @@
 
 from endospore.drill.series import Drill
 from endospore.drill.trial_plan import FAULTS, DrillConfig, FaultName
-from endospore.drill.verdicts import Divergence, Unrepeatable, Verdict
+from endospore.drill.verdicts import Divergence, TrialVerdict, Unrepeatable
 
-__all__ = ["FAULTS", "Divergence", "Drill", "DrillConfig", "FaultName", "Unrepeatable", "Verdict"]
+__all__ = ["FAULTS", "Divergence", "Drill", "DrillConfig", "FaultName", "TrialVerdict", "Unrepeatable"]

@@ -8,7 +8,7 @@ from pathlib import Path
 from endospore.drill import verdicts
 from endospore.drill.trial import Trial, discard_checkpoints, run_trial
 from endospore.drill.trial_plan import FAULTS, DrillConfig, Site, Strike
-from endospore.drill.verdicts import Comparison, Unrepeatable, Verdict
+from endospore.drill.verdicts import Comparison, TrialVerdict, Unrepeatable
 from endospore.errors import EndosporeError, UsageError
 
 _LEAST_HANG_TIMEOUT_S = 4.0
@@ -33,21 +33,21 @@ class Drill:
         self.has_folder = all(o.has_folder for seen in self._clean.trace.values() for o in seen.values())
         self.trials = schedule(config, self.steps, self.world_size, self._clean.validations)
 
-    def verdicts(self) -> Iterator[Verdict]:
+    def verdicts(self) -> Iterator[TrialVerdict]:
         """Run the faulted trials, one for each verdict that is asked for."""
         return map(self._try, self.trials)
 
-    def _try(self, strikes: tuple[Strike, ...]) -> Verdict:
+    def _try(self, strikes: tuple[Strike, ...]) -> TrialVerdict:
         # The slowest step is mostly the first, whose compiling a replacement has to do again.
         slowest_s = max(event.duration_s for event in self._clean.steps)
         hangs = any(strike.fault == "hang" for strike in strikes)
         name = "together" if len(strikes) > 1 else strikes[0].fault
         trial = self._run(name, strikes, max(_LEAST_HANG_TIMEOUT_S, 3 * slowest_s) if hangs else None)
         if trial.problem:
-            return Verdict(strikes=strikes, outcome="failed", problem=trial.problem)
+            return TrialVerdict(strikes=strikes, outcome="failed", problem=trial.problem)
         redone = max(0, len(trial.steps) - len(self._clean.steps))
         verdict, faulted = (
-            Verdict(strikes=strikes, outcome="exact", steps_redone=redone, causes=trial.causes),
+            TrialVerdict(strikes=strikes, outcome="exact", steps_redone=redone, causes=trial.causes),
             self._compare(trial),
         )
         if verdicts.looks_exact(faulted):

@@ -63,7 +63,7 @@ class Unrepeatable(msgspec.Struct, frozen=True, kw_only=True):
     unseeded: list[str]
 
 
-class Verdict(msgspec.Struct, frozen=True, kw_only=True):
+class TrialVerdict(msgspec.Struct, frozen=True, kw_only=True):
     """How the script came through a trial.
 
     Attributes:
@@ -180,7 +180,7 @@ def check_repeatable(again: Comparison) -> Unrepeatable | None:
     return Unrepeatable(divergence=divergence, unseeded=again.unseeded()) if divergence else None
 
 
-def judge(verdict: Verdict, faulted: Comparison, again: Comparison) -> Verdict:
+def judge(verdict: TrialVerdict, faulted: Comparison, again: Comparison) -> TrialVerdict:
     """Complete the verdict on a trial that does not look exact, by what a second clean one shows."""
     if again.divergence():
         return msgspec.structs.replace(verdict, outcome="survived")

@@ -56,7 +56,7 @@ class _Checksum:
     array: weakref.ref[Any]
     version: int
     value: int | None
-    is_unversioned: bool = False  # It has changed with no new version, as through `.data` or NumPy.
+    is_unversioned: bool = False  # It can change with no new version: it is NumPy's, or was seen to.
     # Of a tensor on a device:
     data: bytes | None = None
     coming: tuple[Readback, msgspec.Raw] | None = None  # The readback that brings it, and its placeholder.
@@ -234,7 +234,8 @@ class Encoder:
         key, checksums = id(array), self._checksums
         if (known := checksums.get(key)) is None:
             reference = weakref.ref(array, lambda _: checksums.pop(key, None))
-            known = checksums[key] = _Checksum(reference, 0, None, is_unversioned=_is_blank(array))
+            is_unversioned = isinstance(array, np.ndarray) and array.flags.writeable
+            known = checksums[key] = _Checksum(reference, 0, None, is_unversioned)
         return known
 
     def _checksum(self, array: Any, must_read: bool) -> int | None:
@@ -265,14 +266,6 @@ def version_of(value: Any) -> int:
 def sample_of(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     """A copy of its first elements, and of some from all over it."""
     return np.concatenate([array.flat[:256], array.flat[:: array.size // 251 + 1]])
-
-
-def _is_blank(array: Any) -> bool:
-    """Whether it is a NumPy array that waits to be filled, as a replay buffer's do. No version shows when."""
-    if type(array) is not np.ndarray or not array.size or not array.flags.writeable:
-        return False
-    sample = sample_of(array)
-    return sample.tobytes() == sample[:1].tobytes() * len(sample)
 
 
 def _generator_recipe(generator: Any) -> list[str]:

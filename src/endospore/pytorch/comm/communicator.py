@@ -28,7 +28,7 @@ _MESH_REQUESTS = "gloo/requests"
 _LEAST_POLL_S, _MOST_POLLS_A_SECOND = 0.1, 1000  # Of one rank, and of all together.
 
 
-class Traffic(NamedTuple):
+class IssuedCounts(NamedTuple):
     """What a rank has really issued on a communicator, since the `generation` in which that was made."""
 
     name: str
@@ -69,8 +69,10 @@ class Communicator:
             self._connection(None)
 
     @property
-    def traffic(self) -> Traffic:
-        return Traffic(self.spec.name, self.generation, self.spec.size, self._collectives, self._unreceived)
+    def traffic(self) -> IssuedCounts:
+        return IssuedCounts(
+            self.spec.name, self.generation, self.spec.size, self._collectives, self._unreceived
+        )
 
     @property
     def is_sound(self) -> bool:

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from endospore.pytorch.comm.clock import WorkClock
-from endospore.pytorch.comm.communicator import Traffic, await_quiet, is_connection_error
+from endospore.pytorch.comm.communicator import IssuedCounts, await_quiet, is_connection_error
 from endospore.pytorch.comm.device_queue import DeviceQueue, Queued
 from endospore.pytorch.comm.pool import CLEANUP_TIMEOUT_S, CommunicatorPool
 from endospore.pytorch.comm.spec import Collective, GroupSpec
@@ -279,7 +279,7 @@ class CommManager:
 
             self._pool.retire(communicators, find_busy, lambda: _abandon(works))
 
-    def idle_groups(self) -> list[Traffic]:
+    def idle_groups(self) -> list[IssuedCounts]:
         """The groups that a failed generation left connected, with this rank's operations finished."""
         return self._pool.idle()
 

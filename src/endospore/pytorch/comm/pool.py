@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 import torch
 import torch.distributed as dist
 
-from endospore.pytorch.comm.communicator import Communicator, Traffic, answer_mesh_requests
+from endospore.pytorch.comm.communicator import Communicator, IssuedCounts, answer_mesh_requests
 from endospore.pytorch.comm.spec import GroupSpec
 
 CLEANUP_TIMEOUT_S = 5.0
@@ -135,7 +135,7 @@ class CommunicatorPool:
         """Cut the idle communicators that have one of these ranks."""
         self._discard(lambda idle: idle.spec.has_any(lost))
 
-    def idle(self) -> list[Traffic]:
+    def idle(self) -> list[IssuedCounts]:
         """What each idle communicator has carried."""
         if not self.settle():
             return []

@@ -86,7 +86,7 @@ class Coordinator(RunState):
                 voting.on_reports(self, n.AlikeReports.of(rank, message))
             case m.Halt() if message.generation == self.generation:
                 faults.on_halt(self, rank, message)
-            case m.Saved():
+            case m.SaveDone():
                 self.schedule.note_saved(message.point)
                 self.log("saved", step=message.point.step, stall_s=message.stall_s)
             case m.Salvaged():

@@ -157,7 +157,7 @@ class Heartbeat(Message, frozen=True):
     trace: bytes = b""  # Its latest collectives, sent once when it has stopped issuing any.
 
 
-class Saved(Message, frozen=True):
+class SaveDone(Message, frozen=True):
     point: Point
     stall_s: float
 
@@ -253,5 +253,5 @@ class Dismiss(Message, frozen=True):
     reason: str
 
 
-FromWorker = Hello | Opened | Standby | Vote | Finished | Halt | Heartbeat | Saved | Salvaged
+FromWorker = Hello | Opened | Standby | Vote | Finished | Halt | Heartbeat | SaveDone | Salvaged
 FromCoordinator = Welcome | Proceed | Reject | Interrupt | RankPlan | Salvage | Dismiss

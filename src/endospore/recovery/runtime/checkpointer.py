@@ -198,7 +198,7 @@ class Checkpointer:
             with self._waiting_for_storage():
                 save.result()
                 if self._session.rank == 0:
-                    self._session.send(m.Saved(point, self._stall_s))
+                    self._session.send(m.SaveDone(point, self._stall_s))
             self._stall_s = 0.0
 
     def settle(self) -> None:
