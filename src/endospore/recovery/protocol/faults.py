@@ -186,6 +186,10 @@ def _send_plan(run: RunState, recovery: RecoveryRound, plan: RecoveryPlan, keepe
     run.watchdog.note_progress(run.now)
     held = set() if plan.source == "checkpoint" else common_snapshots(recovery.halts)
     run.schedule.kept = max((at for at in held if at <= plan.point), default=None)
+    newest = min(halt.checkpoint for halt in recovery.halts.values())
+    if run.schedule.is_awaiting_save(newest):  # It was committed, and a death came before the report.
+        run.schedule.saved = newest
+        run.log("saved", step=newest)
     receivers = defaultdict[int, tuple[int, ...]](tuple)
     for receiver, donor in plan.donors.items():
         receivers[donor] += (receiver,)

@@ -41,6 +41,10 @@ class Schedule:
     def note_saved(self, point: Point) -> None:
         self.saved, self._saved_point = point.step, point
 
+    def is_awaiting_save(self, step: int) -> bool:
+        """Whether the checkpoint of `step` is due, and has not been reported."""
+        return self.has_folder and self.saved < step == self._save_due
+
     def is_unsaved(self, point: Point) -> bool:
         """Whether a boundary has no checkpoint. A saved step's later one may hold a validation's result."""
         return self.has_folder and point.step > 0 and point != self._saved_point
