@@ -55,6 +55,12 @@ def composite_tensors(seed=0):
     }
 
 
+def load_weights_only(path):
+    """From torch 2.16 on, nested tensors must be allowed."""
+    with torch.serialization.safe_globals([torch._utils._rebuild_nested_tensor]):
+        return torch.load(path, weights_only=True)
+
+
 def make_model(seed=0, width=6):
     torch.manual_seed(seed)
     return nn.Sequential(nn.Linear(5, width), nn.BatchNorm1d(width), nn.ReLU(), nn.Linear(width, 3))

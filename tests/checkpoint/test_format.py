@@ -47,7 +47,13 @@ def test_version_1_still_loads(name):
 def test_version_1_with_records_and_copies_still_loads():
     state = es.load(FIXTURES / "records.safetensors")
     assert state.pop("head") is state.pop("embed") and state.pop("blob").read() == b"ab"
-    assert_same(state.pop("tensors"), composite_tensors())
+    stored, expected = state.pop("tensors"), composite_tensors()
+    for name in ("by channel", "float points"):  # Versions of torch round ties apart, here in the last row.
+        found, made = stored.pop(name), expected.pop(name)
+        assert_same(found.dequantize()[:3], made.dequantize()[:3])
+        assert found.q_per_channel_scales()[3] == made.q_per_channel_scales()[3]
+        assert (found.int_repr()[3].int() - made.int_repr()[3]).abs().max() <= 1
+    assert_same(stored, expected)
     config = {"depth": 1, "root": Path("a"), "mode": "max"}
     assert state == {"config": config, "args": Namespace(layout=torch.sparse_coo)}
 

@@ -19,7 +19,15 @@ from endospore.pytorch.state.capture import capture
 from endospore.pytorch.state.restore import restore
 from endospore.tensors.memory import lay_out, snapshot, snapshot_bytes
 from endospore.tensors.tensor_source import Contents
-from tests.checkpoint.helpers import Config, Mode, assert_same, composite_tensors, make_model, train
+from tests.checkpoint.helpers import (
+    Config,
+    Mode,
+    assert_same,
+    composite_tensors,
+    load_weights_only,
+    make_model,
+    train,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 
@@ -71,7 +79,7 @@ def test_composite_tensors_survive_in_every_format_that_keeps_a_tree(name, tmp_p
     assert_same(live, composite_tensors())
     assert all(live[key] is before[key] for key in live)
     if name == "a.pt":
-        assert_same(torch.load(tmp_path / name, weights_only=True), composite_tensors())
+        assert_same(load_weights_only(tmp_path / name), composite_tensors())
 
 
 def test_composite_tensors_move_through_memory():

@@ -14,7 +14,15 @@ import torch.distributed.checkpoint as dcp
 from omegaconf import OmegaConf
 
 import endospore as es
-from tests.checkpoint.helpers import assert_same, composite_tensors, flip, make_model, train, world
+from tests.checkpoint.helpers import (
+    assert_same,
+    composite_tensors,
+    flip,
+    load_weights_only,
+    make_model,
+    train,
+    world,
+)
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:torch.distributed is disabled",
@@ -179,13 +187,18 @@ class Network(torch.nn.Module):
         return self.again(self.head(self.body(x))) * self.scale + self.offset
 
 
+needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 has no TorchScript")
+
+
 @pytest.mark.parametrize(
     "save",
     [
         torch.save,
         lambda model, path: torch.save(model, path, _use_new_zipfile_serialization=False),
-        lambda model, path: torch.jit.script(model).save(path),
-        lambda model, path: torch.jit.trace(model.eval(), torch.ones(2, 5)).save(path),
+        pytest.param(lambda model, path: torch.jit.script(model).save(path), marks=needs_jit),
+        pytest.param(
+            lambda model, path: torch.jit.trace(model.eval(), torch.ones(2, 5)).save(path), marks=needs_jit
+        ),
     ],
     ids=["pickled", "old format", "scripted", "traced"],
 )
@@ -194,10 +207,15 @@ def test_a_whole_module_gives_its_state_dict(save, tmp_path):
     assert_same(dict(sorted(es.load(tmp_path / "a.pt").items())), dict(sorted(model.state_dict().items())))
 
 
-def test_a_module_in_a_dict_leaves_out_transient_buffers_and_a_frozen_one_gives_its_constants(tmp_path):
+def test_a_module_in_a_dict_leaves_out_transient_buffers(tmp_path):
     (model := Network()).register_buffer("cache", torch.ones(1), persistent=False)
     torch.save({"ema": model, "epoch": 3}, tmp_path / "a.pt")
     assert_same(es.load(tmp_path / "a.pt"), {"ema": model.state_dict(), "epoch": 3})
+
+
+@needs_jit
+def test_a_frozen_module_gives_its_constants(tmp_path):
+    model = Network()
     torch.jit.freeze(torch.jit.script(model.head.eval())).save(tmp_path / "frozen.pt")
     assert_same(es.load(tmp_path / "frozen.pt"), (model.head.weight.detach(),))
 
@@ -214,7 +232,7 @@ def test_the_rest_of_what_weights_only_takes(tmp_path):
     )
     es.convert(tmp_path / "a.pt", tmp_path / "ours")
     es.convert(tmp_path / "ours", tmp_path / "b.pt")
-    for loaded in (es.load(tmp_path / "a.pt"), torch.load(tmp_path / "b.pt", weights_only=True)):
+    for loaded in (es.load(tmp_path / "a.pt"), load_weights_only(tmp_path / "b.pt")):
         assert loaded.pop("meta").is_meta and loaded.pop("storage").tolist() == [0, 1, 2]
         assert_same(loaded, state)
 
