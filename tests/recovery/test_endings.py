@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import endospore as es
+from endospore.events import EventReader
 from endospore.recovery.rpc.environment import Environment
 from endospore.recovery.runtime import run_folder
 from tests.recovery.runs import Run, endospore_run
@@ -71,6 +72,26 @@ def test_weights_that_diverge_fail_the_run_and_leave_the_last_good_step(tmp_path
     assert es.load(tmp_path / "step-3")["model"]["weight"].isfinite().all()
 
 
+def test_large_weights_that_are_found_bad_beside_the_next_step_are_not_saved(tmp_path):
+    passes, spoils = [], iter([True])
+    with es.Job(tmp_path, save_every=2, recovery=es.RecoveryConfig(snapshot_every=100)) as job:
+        job.ignore("passes", "spoils")
+        weight = nn.Parameter(torch.zeros(10 << 20))
+        optimizer = torch.optim.SGD([weight], 1.0)
+        for step in job.steps(range(3)):
+            with step:
+                passes.append((step.number, es.Checkpoints(tmp_path).steps()))
+                optimizer.param_groups[0]["lr"] = (
+                    math.inf if step.number == 2 and next(spoils, False) else 1.0
+                )
+                weight.grad = torch.ones_like(weight)
+                optimizer.step()
+    assert [number for number, _ in passes][-3:] == [1, 2, 3] and passes[-2] == (2, [])
+    assert es.load(tmp_path / "step-2")["weight"].unique().tolist() == [-2]
+    (fault,) = [event for event in EventReader(tmp_path).read() if event["event"] == "fault"]
+    assert "not finite" in fault["detail"]
+
+
 def test_every_optimizer_of_a_step_is_checked(tmp_path):
     def train(spoils):
         with es.Job(None) as job:
@@ -97,6 +118,7 @@ import os, signal, sys, time, uuid
 from pathlib import Path
 import torch, torch.distributed as dist
 import endospore as es
+from endospore.events import EventReader
 
 job = es.Job(f"{sys.argv[1]}/run-{uuid.uuid4()}")
 for step in job.steps(range(4)):

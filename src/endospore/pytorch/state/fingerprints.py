@@ -163,6 +163,11 @@ class Fingerprint:
         """The number of tensors, and of their bytes."""
         return self._layout.size
 
+    @property
+    def host_bytes(self) -> int:
+        """The tensors' bytes if none of them is on a device, and else 0."""
+        return 0 if any(self._layout.samples) else self.size[1]
+
     def looks_unchanged(self, *, beside: bool = False) -> bool:
         """Compare versions, addresses and the sample. Another thread may call this `beside` a step."""
         with contextlib.ExitStack() as stack:

@@ -33,6 +33,7 @@ from endospore.variables.discovery import AT_ENTRY
 from endospore.variables.frames import is_breaking
 
 _EPOCH = "epoch"  # The entry that holds the entries from the head of the present epoch.
+_CHECKED_LATER_BYTES = 32 << 20
 _DEVICE_BYTES_PER_S = 500e9  # About how fast a GPU sums. The host does not wait for that, so cannot time it.
 
 _log = logging.getLogger("endospore")
@@ -242,11 +243,21 @@ class Boundaries:
     def save(self) -> None:
         if not self._session.comm.finish_tasks():
             return
-        self._check_weights()
+        assert self._fingerprint
+        # Reading large weights on the host takes as long as copying them, so that too runs beside the step.
+        is_later = not self._is_finite and self._fingerprint.host_bytes > _CHECKED_LATER_BYTES
+
+        def verify() -> None:
+            if is_later and (fault := Readback.now(self._hooks.check_weights)):
+                self.void(fault)
+                raise RecoveryError(fault.detail)
+
+        if not is_later:
+            self._check_weights()
         self._session.readbacks.join()
-        assert self.record and self._fingerprint
+        assert self.record
         if not self._is_void:
-            self._checkpointer.save(self.record, self._fingerprint)
+            self._checkpointer.save(self.record, self._fingerprint, verify)
 
     def _check_weights(self) -> None:
         """Void this boundary if this rank's share of the weights is not finite.

@@ -151,12 +151,20 @@ class Checkpointer:
             self.snapshots.drop(lambda at: at == point)
             self.snapshot_at = None
 
-    def save(self, record: Record, fingerprint: Fingerprint) -> None:
-        """Start a collective save of the live state. If that changes before `wait_staged`, it is a fault."""
+    def save(self, record: Record, fingerprint: Fingerprint, verify: Callable[[], None]) -> None:
+        """Start a collective save of the live state. If that changes before `wait_staged`, it is a fault.
+
+        `verify` runs on the save's thread, before anything is written. Its `RecoveryError` ends the save.
+        """
         self.finish_save()
         with phase("save"), self._waiting_for_storage():
             taken, source = self._live(record, fingerprint)
-            check = partial(self._require_unchanged, fingerprint, beside_step=not self.writes_early)
+            beside_step = not self.writes_early
+
+            def check() -> None:
+                verify()
+                self._require_unchanged(fingerprint, beside_step=beside_step)
+
             self._start_save(taken, _Watched(source, check))
         if self.writes_early:
             self.wait_staged(sealed=False)
