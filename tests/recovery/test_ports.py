@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from endospore.report.accounting import TimeAccount
+from endospore.report.run_log import read_run_log
 from tests.recovery.runs import Run, endospore_run
 
 TRAINER = Path(__file__).with_name("sampling_trainer.py")
@@ -43,4 +45,8 @@ def test_an_installed_trainer_with_an_average_on_rank_0_survives_kills_and_more_
 
 def test_a_replay_that_skips_draws_is_called_not_exact(train):
     run = train("run", 1, "--guard-sampling", faults=["0:updated:4"])
-    assert "the steps up to 3 drew other random numbers when they ran again" in run.output
+    (warning,) = run.events("warning")
+    assert warning["overrules"] and warning["cause"].startswith("the steps up to 3 drew other random numbers")
+    assert run.output.count(f"not exact: {warning['cause']}") == 1
+    (incident,) = TimeAccount(read_run_log(run.folder / "run")).incidents
+    assert (incident.exact, incident.cause) == (False, warning["cause"])

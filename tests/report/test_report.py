@@ -134,6 +134,16 @@ def test_an_audit_overrules_a_recovery_that_was_logged_as_exact(log, report, dou
     assert (incident["exact"], incident["cause"]) == (False, "after a recovery, ema differs")
 
 
+@pytest.mark.parametrize("overrules", [False, True])
+def test_a_warning_overrules_a_recovery_by_its_fields_and_not_its_words(log, report, overrules):
+    log.steps(1, 3)
+    log.fault(0, 4)
+    log.add("recovered", 1, source="live", step=3, exact=True)
+    log.add("warning", message="is not exact: after a recovery", cause="why", overrules=overrules)
+    (incident,) = report(log.write())[0]["incidents"]
+    assert (incident["exact"], incident["cause"] or "") == ((False, "why") if overrules else (True, ""))
+
+
 def test_a_recovery_with_no_fault_is_listed(log, report):
     log.steps(1, 5)
     log.add("restart", step=5, detail="replicas differ")

@@ -68,9 +68,7 @@ def run_trial(
 
 
 def _cause(event: object) -> str:
-    if isinstance(event, kinds.RecoveredEvent):
-        return event.cause
-    return str(getattr(event, "message", "")).partition("is not exact: ")[2]
+    return (isinstance(event, kinds.RecoveredEvent | kinds.WarningEvent) and event.cause) or ""
 
 
 def discard_checkpoints(site: Site) -> None:

@@ -124,7 +124,17 @@ class ResizedEvent(_TimedEvent):
 
 
 class WarningEvent(_TimedEvent):
+    """A `cause` says why the run is not exact. With `overrules`, the last recovery was logged as exact."""
+
     message: str
+    cause: str | None = None
+    overrules: bool = False
+
+    def __post_init__(self) -> None:
+        if self.cause is None:  # Earlier logs have it in the message alone.
+            found = re.search("(?:is not|may not be) exact.*?: (.+)", self.message, re.DOTALL)
+            self.cause = found[1] if found else ""
+            self.overrules = self.cause.startswith("after a recovery")
 
 
 class EndEvent(_TimedEvent):

@@ -57,7 +57,7 @@ def inexactness(event: kinds.Event) -> str | None:
     match event:
         case kinds.RecoveredEvent(exact=False):
             return f"the recovery to step {event.step} was {_not_exact(event.cause)}"
-        case kinds.WarningEvent() if " is not exact" in event.message or " may not be exact" in event.message:
+        case kinds.WarningEvent() if event.cause:
             return event.message
     return None
 

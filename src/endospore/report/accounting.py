@@ -14,7 +14,6 @@ from statistics import median_low
 from typing import Literal
 
 from endospore.events import kinds
-from endospore.events.wording import inexactness
 from endospore.report.run_log import RunLog
 
 _NEIGHBOURS = 8
@@ -194,9 +193,9 @@ class TimeAccount:
         if isinstance(event, kinds.NewHeadEvent):
             self._forget_gathering()
         self.notices.append((at_s, self.step, event))
-        incident, doubt = self._last_recovered, inexactness(event) or ""
-        if incident and incident.exact is not False and "after a recovery" in doubt:
-            incident.exact, incident.cause = False, doubt[doubt.index("after a recovery") :]
+        incident = self._last_recovered
+        if isinstance(event, kinds.WarningEvent) and event.overrules and incident and not incident.cause:
+            incident.exact, incident.cause = False, event.cause or ""
 
     def _forget_gathering(self) -> None:
         """Drop the joins since the job's last event, of nodes that gathered for a start or a new head."""

@@ -102,7 +102,7 @@ class Vote(Message, frozen=True):
     # With "ready":
     host: int = 0  # Ranks that give the same number can read each other's snapshots.
     replica: int = 0  # The lowest rank that had the same bulk state, as its record says.
-    inexact: str = ""  # Why the run may differ from an undisturbed one.
+    inexact: str = ""  # Why the run may differ from an undisturbed one. A replay may add to it later.
 
 
 class Finished(Message, frozen=True):

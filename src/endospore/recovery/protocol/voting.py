@@ -86,6 +86,8 @@ def count(run: RunState) -> None:
 def _examine(run: RunState, votes: Tally) -> bool:
     """Look at what the votes say of a boundary's state. Returns False if that amounts to a fault."""
     workers, point, factor = run.workers, votes[0].point, run.config.spike_factor
+    if cause := next((vote.inexact for vote in votes.common if vote.inexact), ""):
+        _overrule(run, cause)
     if any(vote.bad for vote in votes.common):
         faults.reject(run)
         return False
@@ -100,12 +102,19 @@ def _examine(run: RunState, votes: Tally) -> bool:
     match run.drift.judge(votes, difference, restored=workers.restored or 0, can_redo=can_redo):
         case "warn", message:
             run.log("warning", message=message)
+        case "inexact", cause:
+            _overrule(run, cause)
         case "redo", detail:
             run.replicas.undo_split()
             faults.on_fault(run, m.LocalFault("corruption", detail), [0], response="restart")
         case "give-up", reason:
             faults.interrupt(run).give_up = reason
     return workers.recovery is None
+
+
+def _overrule(run: RunState, cause: str) -> None:
+    """Log what only the steps after a recovery could show."""
+    run.log("warning", message=f"the run is not exact: {cause}", cause=cause, overrules=True)
 
 
 def _note_snapshots(run: RunState, votes: Tally, point: m.Point, *, parted: bool) -> None:
@@ -171,7 +180,7 @@ def _on_ready(run: RunState, votes: Tally) -> m.Orders:
         outcome = {"steps_lost": lost, "exact": not cause, "cause": cause}
         run.log("recovered", source=plan.source, step=point.step, **outcome, **times)
     elif cause:
-        run.log("warning", message=f"the resume is not exact: {cause}")
+        run.log("warning", message=f"the resume is not exact: {cause}", cause=cause)
     return schedule.after_restore(point)
 
 

@@ -75,6 +75,7 @@ class Boundaries:
         self._is_recorded = self._is_void = False
         self._writes_unseen = False  # An audit has found a write before the gate that the sample missed.
         self._undone: Record | None = None  # The newest boundary that a rollback went back from.
+        self._untold = ""  # Why the replay was not exact, until a vote that says so is answered.
         self._changed: Entries = {}  # The variables that the discarded work changed, as it left them.
 
     # Going forward.
@@ -140,16 +141,14 @@ class Boundaries:
                 session.readbacks.join()
 
     def _compare_with_first_pass(self, record: Record) -> None:
-        """Warn if replayed steps have left the global generators otherwise than they first did."""
+        """Note if replayed steps have left the global generators otherwise than they first did."""
         if (first := self._undone) is None or record.point < first.point:
             return
         self._undone = None
         if _place(record) == _place(first) and _draws(record) != _draws(first):
-            _log.warning(
-                "endospore: the steps up to %d drew other random numbers when they ran again, so the "
-                "recovery is not exact. Code that draws, such as sampling, must not depend on "
-                "`step.replayed` or on a clock.",
-                record.point.step,
+            self._untold = (
+                f"the steps up to {record.point.step} drew other random numbers when they ran again. "
+                "Code that draws, such as sampling, must not depend on `step.replayed` or on a clock"
             )
 
     def void(self, fault: m.LocalFault | None) -> None:
@@ -290,7 +289,9 @@ class Boundaries:
             }
             details["parts"] = fingerprint.parts | {name: crc32(data) for name, data in settings.items()}
             details["synced"] = all(flags := self._registry.wrappers.flags()) and bool(flags)
-        return self._session.vote(
+        if untold := self._untold:
+            details["inexact"] = details.get("inexact") or untold
+        answer = self._session.vote(
             purpose,
             fingerprint=record.fingerprint,
             snapshot=None if checkpointer.is_sealing else checkpointer.snapshot_at,
@@ -299,6 +300,8 @@ class Boundaries:
             audit_s=self._audit_s,
             **details,
         )
+        self._untold = "" if answer else untold
+        return answer
 
     def _note_early_write(self, fingerprint: Fingerprint) -> None:
         checkpointer, point = self._checkpointer, self._session.worker.point

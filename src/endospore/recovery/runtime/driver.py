@@ -291,8 +291,8 @@ class Driver:
         self._boundaries.break_point = None
         if self.stepping and "found" not in self._said and not self._is_attached:
             self._said.add("found")
-            if found := [*(registry.objects.keys() - registry.protected.keys()), *registry.found.summary()]:
-                self._say(f"found state, which `job.ignore` would leave alone: {', '.join(sorted(found))}")
+            if found := registry.describe_found():
+                self._say(f"found state: {found}")
 
     # Boundaries.
 

@@ -43,6 +43,7 @@ from endospore.variables.discovery import FoundState, attribute_state
 
 GENERATORS, LOADERS = "generators", "loaders"
 _GRADIENTS = "endospore_gradients"
+_MOST_NAMED = 6
 
 _log = logging.getLogger("endospore")
 
@@ -134,6 +135,13 @@ class Registry:
         }
         self._sort_all()
         self.setups.enter_loop(dict(self.optimizers()), {n: slot.value for n, slot in self._local.items()})
+
+    def describe_found(self) -> str:
+        """Name the first few found objects and variables, and count the rest. The debug log has them all."""
+        names = [*(name for name in self.objects if name not in self.protected), *self.found.summary()]
+        _log.debug("found state: %s", ", ".join(names))
+        rest = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+        return ", ".join(names[:_MOST_NAMED]) + rest
 
     def lost(self) -> list[str]:
         """Return `name: why` for each piece of found state that cannot be put back."""
