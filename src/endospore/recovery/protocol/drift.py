@@ -7,7 +7,7 @@ from typing import Literal
 
 from endospore.recovery.protocol.tally import Tally
 
-Verdict = tuple[Literal["warn", "inexact", "redo", "give-up"], str]
+Verdict = tuple[Literal["warn", "doubt", "inexact", "redo", "give-up"], str]
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class DriftCheck:
         if (drift := self._drift) and step >= drift.step:
             self._drift, is_suspect = None, fingerprints != drift.fingerprints
             if restored >= drift.step:  # That step was saved before the difference showed.
-                return "inexact", f"after a recovery, {drift.difference}"
+                return "doubt", f"after a recovery, {drift.difference}"
             if is_suspect and not difference:
                 return "inexact", f"some state does not come back: after a recovery, {drift.difference}"
         if not difference:

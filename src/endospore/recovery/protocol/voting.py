@@ -102,8 +102,8 @@ def _examine(run: RunState, votes: Tally) -> bool:
     match run.drift.judge(votes, difference, restored=workers.restored or 0, can_redo=can_redo):
         case "warn", message:
             run.log("warning", message=message)
-        case "inexact", cause:
-            _overrule(run, cause)
+        case "doubt" | "inexact" as verdict, cause:
+            _overrule(run, cause, "may not be" if verdict == "doubt" else "is not")
         case "redo", detail:
             run.replicas.undo_split()
             faults.on_fault(run, m.LocalFault("corruption", detail), [0], response="restart")
@@ -112,9 +112,9 @@ def _examine(run: RunState, votes: Tally) -> bool:
     return workers.recovery is None
 
 
-def _overrule(run: RunState, cause: str) -> None:
+def _overrule(run: RunState, cause: str, verb: str = "is not") -> None:
     """Log what only the steps after a recovery could show."""
-    run.log("warning", message=f"the run is not exact: {cause}", cause=cause, overrules=True)
+    run.log("warning", message=f"the run {verb} exact: {cause}", cause=cause, overrules=True)
 
 
 def _note_snapshots(run: RunState, votes: Tally, point: m.Point, *, parted: bool) -> None:
