@@ -218,15 +218,14 @@ def run(
         poll_s=monitor_interval,
         output=_output(workers, log_dir, redirects, tee, local_ranks_filter),
         status_file=status_file,
+        exporter=f"{attach.__name__}:export_checkpoint",
     )
     if doctor or doctor_seconds:
         require_health(doctor_seconds or 10)
     from endospore.launcher.agent import launch
 
     notices = Notices()
-    return launch(
-        config, after=attach.export_checkpoint, on_head=notices.lead_at, on_folder=notices.know_folder
-    )
+    return launch(config, on_head=notices.lead_at, on_folder=notices.know_folder)
 
 
 def _program(

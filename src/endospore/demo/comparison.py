@@ -102,8 +102,10 @@ def _train(folder: Path, text: str, steps: int, kill_step: int, listener: Listen
                 events += news
                 time.sleep(0.05)
         finally:
-            launcher.kill()
-            launcher.wait()
+            if launcher.poll() is None:
+                from endospore.launcher import linux  # Only there does a launcher keep running.
+
+                linux.kill_launcher(launcher)
         if launcher.returncode:
             output.seek(0)
             raise EndosporeError(f"the demo's training failed:\n{output.read()[-4000:]}")

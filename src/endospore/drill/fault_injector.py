@@ -17,8 +17,10 @@ from torch.optim import Optimizer
 from endospore.api.checkpoint_series import Checkpoints
 from endospore.drill.trial_plan import FaultName, Site, Strike
 from endospore.pytorch.state import optimizers, training
+from endospore.recovery.hostmem.slots import SLOTS, MemorySlots
 from endospore.recovery.job import Job
 from endospore.recovery.rpc.control import request
+from endospore.recovery.rpc.environment import Environment
 from endospore.recovery.step import Step
 
 Place = Literal["before-update", "after-update", "after-commit", "validation"]
@@ -71,6 +73,7 @@ class FaultInjector:
                 pids = (request(self._run, "status") or {}).get("pids", [])
                 _kill(*(pid for pid in pids if pid and pid != os.getpid()), os.getpid())
             case "crash":
+                _lose_host_memory()
                 _kill(int(self._site.launcher_pid.read_text()), os.getpid())
             case "hang":
                 threading.Event().wait()
@@ -95,6 +98,14 @@ class FaultInjector:
 def _kill(*pids: int) -> None:
     for pid in pids:
         os.kill(pid, signal.SIGKILL)
+
+
+def _lose_host_memory() -> None:
+    """Empty the ranks' slots, from which the death of a launcher alone would get a checkpoint written."""
+    launch = Environment.read().launch
+    for descriptor in launch.slot_files if launch else ():
+        for slot in range(SLOTS):
+            MemorySlots(descriptor).clear(slot)
 
 
 def _spoil(tensors: list[torch.Tensor]) -> None:

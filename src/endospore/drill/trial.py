@@ -17,6 +17,7 @@ from endospore.drill.trial_plan import DrillConfig, FaultName, Site, Strike, Tri
 from endospore.drill.verdicts import Observation, Trace
 from endospore.errors import UsageError
 from endospore.events import EventReader, kinds
+from endospore.launcher import linux
 from endospore.recovery.protocol.messages import RESUME_ME
 
 _ENDINGS: dict[FaultName, int] = {"stop": RESUME_ME, "crash": -signal.SIGKILL}
@@ -104,8 +105,7 @@ def _launch(command: list[str], site: Site, timeout_s: float) -> int:
         site.launcher_pid.write_text(str(launcher.pid))
         return launcher.wait(timeout_s)
     finally:
-        launcher.kill()  # Its workers go with it.
-        launcher.wait()
+        linux.kill_launcher(launcher)
 
 
 def _read_trace(site: Site) -> Trace:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import pkgutil
 import signal
 import socket
 import threading
@@ -30,14 +31,12 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 
 def launch(
     config: LaunchConfig,
-    after: Callable[[str], object] = lambda folder: None,
     on_head: Callable[[str, int], object] = lambda host, port: None,
     on_folder: Callable[[str], object] = lambda folder: None,
 ) -> int:
     """Run a program's workers to their end. Returns 0, 75 after a requested stop, or 1 after a failure.
 
     Args:
-        after: Called with the folder of a job that has trained, once all is saved.
         on_head: Called when this launcher takes over a run, with the endpoint at which others can join.
         on_folder: Called when it learns the run's folder, through which it finds a new head by itself.
     """
@@ -60,8 +59,9 @@ def launch(
 
         loop.soon(review)
         status = loop.run(review)
-        if node.folder:
-            after(node.folder)
+        node.cancel_last_breath()
+        if node.folder and config.exporter:
+            pkgutil.resolve_name(config.exporter)(node.folder)
         if config.status_file and isinstance(launcher.role, Head):
             _write_status(config.status_file, status)
         return status

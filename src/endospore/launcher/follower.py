@@ -141,7 +141,7 @@ class Follower:
             remark(why if has_ended else f"{why} (see --rdzv-endpoint)")
         else:
             try:
-                saved = write_last_breath(self._config, node, node.placement, node.folder).step
+                saved = write_last_breath(node.saver(node.placement), node.folder).step
                 remark(f"{why}. Step {saved} is saved; start the run again to resume.")
             except EndosporeError as error:
                 if isinstance(error, LockedError) and time.monotonic() < self._deadline:

@@ -22,6 +22,18 @@ class ForkRequest(msgspec.Struct):
     environment: dict[str, str]
 
 
+class LastBreathOrder(msgspec.Struct):
+    """What the fork server is to save if its launcher dies, within `timeout_s`. See also `LaunchConfig`.
+
+    It is posted in shared memory, since a packet that is unread when its sender dies can be lost.
+    """
+
+    folder: str
+    slot_files: list[int]
+    timeout_s: float
+    exporter: str | None
+
+
 class ChildStatus(msgspec.Struct):
     """The worker of request `number` was forked, or has ended with `status` (negative for a signal)."""
 

@@ -447,14 +447,8 @@ class Head:
             return True
         try:
             # A node that is cut off may hold the lock, to do the same.
-            last = write_last_breath(
-                self._config,
-                self._node,
-                self._placement,
-                folder,
-                wait_s=INHERITANCE_WAIT_S,
-                up_to=schedule.committed,
-            )
+            save = self._node.saver(self._placement)
+            last = write_last_breath(save, folder, wait_s=INHERITANCE_WAIT_S, up_to=schedule.committed)
         except EndosporeError as error:
             self._server.log("warning", message=f"no last-breath checkpoint: {error}")
             return False

@@ -99,3 +99,4 @@ class LaunchConfig:
     poll_s: float = 0.1
     output: OutputConfig = OutputConfig()
     status_file: Path | None = None  # The head writes the run's status there.
+    exporter: str | None = None  # A function, as `module:name`, that gets the job's folder once all is saved.

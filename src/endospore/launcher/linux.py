@@ -8,11 +8,14 @@ import fcntl
 import os
 import signal
 import socket
+import subprocess
+import time
 from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _SIOCGIFADDR = 0x8915
+_LAST_BREATH_S = 120.0
 
 
 def die_with_parent(parent: int) -> None:
@@ -26,13 +29,19 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
-def children() -> list[int]:
-    found = []
-    for entry in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            if int((entry / "stat").read_bytes().rpartition(b") ")[2].split()[1]) == os.getpid():
-                found.append(int(entry.name))
-    return found
+def children(parent: int) -> list[int]:
+    pids = (int(entry.name) for entry in Path("/proc").glob("[0-9]*"))
+    return [pid for pid in pids if _state_and_parent(pid)[1] == parent]
+
+
+def kill_launcher(launcher: subprocess.Popen[bytes]) -> None:
+    """Kill a launcher that is still running, and wait for its fork server to be done with the folder."""
+    servers = children(launcher.pid) if launcher.poll() is None else []
+    launcher.kill()
+    launcher.wait()
+    deadline = time.monotonic() + _LAST_BREATH_S
+    while any(_state_and_parent(pid)[0] != b"Z" for pid in servers) and time.monotonic() < deadline:
+        time.sleep(0.01)
 
 
 def signal_group(leader: int, number: int) -> None:
@@ -58,6 +67,14 @@ def interface_of(address: str) -> str | None:
                 if socket.inet_ntoa(reply[20:24]) == address:
                     return name
     return None
+
+
+def _state_and_parent(pid: int) -> tuple[bytes, int]:
+    """A process that has gone reads as a zombie with no parent."""
+    with contextlib.suppress(OSError):
+        state, parent = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()[:2]
+        return state, int(parent)
+    return b"Z", 0
 
 
 def _prctl(option: int, value: int) -> None:

@@ -21,10 +21,11 @@ from endospore.host import binding
 from endospore.launcher import launcher_messages as m
 from endospore.launcher import linux, output
 from endospore.launcher.console import Console
-from endospore.launcher.fork_protocol import DUMP_ALL_SIGNAL, DUMP_MAIN_SIGNAL
+from endospore.launcher.fork_protocol import DUMP_ALL_SIGNAL, DUMP_MAIN_SIGNAL, LastBreathOrder
+from endospore.launcher.last_breath import SnapshotSaver, saver_of
 from endospore.launcher.launch_config import EVERYWHERE, STDERR, STDOUT, LaunchConfig
 from endospore.launcher.processes import ForkServer, WorkerProcess
-from endospore.launcher.remote_writers import serve_writer
+from endospore.launcher.remote_writers import save_on_nodes, serve_writer
 from endospore.launcher.spares import Spares
 from endospore.recovery.hostmem.mirror import copy_differences
 from endospore.recovery.hostmem.placement import Placement, SharedPlacement
@@ -150,12 +151,16 @@ class Node:
                 self._assignment = None if order.unplaced else self._assignment
                 self._survivors.clear()
                 self._clear(order)
+                if order.unplaced:
+                    self.cancel_last_breath()
             case m.Training(folder, standby):
                 self.folder, self._survivors = folder, set(self._workers if folder else ())
+                self._order_last_breath()
                 for local in self._workers if self._config.spares else ():
                     self._spares.renew(local, self._variables(None) if standby else None)
             case m.JobClosed():
                 self._survivors.clear()
+                self.cancel_last_breath()
             case m.Stopping():
                 self.is_stopping = True
                 self._console.hurry()
@@ -183,6 +188,26 @@ class Node:
             self.placement = replace(self.placement, nodes=tuple(nodes))
             SharedPlacement(self._placement_file).post(self.placement)
 
+    # The last breath.
+
+    def saver(self, placement: Placement) -> SnapshotSaver:
+        """What saves the snapshots of a placement's ranks, from wherever they are."""
+        if [slot.node for slot in placement.nodes] == [self.name]:
+            return saver_of(self.slot_files)
+        config = self._config
+        return partial(save_on_nodes, placement, config.token, timeout_s=config.rendezvous.silence_s)
+
+    def cancel_last_breath(self) -> None:
+        """Have the fork server save nothing when this launcher goes."""
+        self._fork_server.post(None)
+
+    def _order_last_breath(self) -> None:
+        """Have the fork server save if this launcher dies, unless other nodes have copies and can go on."""
+        config, folder = self._config, self.folder if len(self.placement.nodes) == 1 else None
+        self._fork_server.post(
+            LastBreathOrder(folder, self.slot_files, config.grace_s, config.exporter) if folder else None
+        )
+
     # The placement.
 
     def _place(self, assignment: m.Assignment) -> None:
@@ -195,6 +220,7 @@ class Node:
         if self._slot_server:
             self._slot_server.follow(placement, empty=is_new)
         if is_new:
+            self.cancel_last_breath()
             self._spares.discard(idle_too=True)  # Their ranks are in their environment.
         if is_new and len(placement.nodes) > 1:
             self._fetch_slots()

@@ -22,9 +22,11 @@ from endospore.launcher.fork_protocol import (
     MAX_PACKET_BYTES,
     ChildStatus,
     ForkRequest,
+    LastBreathOrder,
 )
 from endospore.launcher.launch_config import Program
 from endospore.launcher.launcher_messages import Outcome
+from endospore.recovery.hostmem.slots import MemorySlots, new_memory
 
 _EXIT_TIMEOUT_S = 35.0
 
@@ -69,12 +71,13 @@ class ForkServer:
 
     def __init__(self, environment: Mapping[str, str], scratch: str, inherited: Sequence[int]) -> None:
         self.socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._order_file, self._order_s = new_memory(), 0.0
         with theirs:
             command = [sys.executable, "-P", "-u", "-m", "endospore.launcher.fork_server"]
             self._process = subprocess.Popen(
-                [*command, str(theirs.fileno()), scratch],
+                [*command, str(theirs.fileno()), str(self._order_file), scratch],
                 env=environment,
-                pass_fds=(theirs.fileno(), *inherited),
+                pass_fds=(theirs.fileno(), self._order_file, *inherited),
                 start_new_session=True,  # A kill of the launcher's whole group must leave it to clean up.
             )
         self._numbers = itertools.count()
@@ -110,10 +113,16 @@ class ForkServer:
             worker.signal(worker.undelivered.pop(0))
         return worker
 
+    def post(self, order: LastBreathOrder | None) -> None:
+        """Say what the fork server is to save once this process has gone, or has called `close`."""
+        MemorySlots(self._order_file).put(0, msgspec.msgpack.encode(order))
+        self._order_s = order.timeout_s if order else 0.0
+
     def close(self) -> None:
         """Have every remaining process killed, and wait for that."""
         self.socket.close()
+        os.close(self._order_file)
         try:
-            self._process.wait(_EXIT_TIMEOUT_S)
+            self._process.wait(_EXIT_TIMEOUT_S + self._order_s)
         except subprocess.TimeoutExpired:
             self._process.kill()

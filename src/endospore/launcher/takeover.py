@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
-from endospore.api.checkpoint_series import Checkpoints
 from endospore.errors import CheckpointError
 from endospore.launcher.head_search import Claim
+from endospore.launcher.last_breath import newest_step
 from endospore.launcher.launch_config import LaunchConfig
 from endospore.launcher.node import Node
 from endospore.launcher.store import Store
@@ -56,11 +56,14 @@ class Takeover:
             held = list(pool.map(records.read, slots))
             for keys in filter(None, pool.map(lambda own: own.get(KEYS_SLOT), slots)):
                 store.update(msgspec.msgpack.decode(keys, type=dict[str, bytes]))
+        saved = 0
+        with contextlib.suppress(CheckpointError):  # At worst, a step is saved twice.
+            saved = newest_step(info.folder)
         known = Inheritance(
             term=self._record.term,
             folder=info.folder,
             step=max((point.step for own in held for point in own), default=0),
-            saved=_newest_checkpoint(info.folder),
+            saved=saved,
             bulk_keys=_bulk_keys(held),
             restarts=info.restarts,
             paused=info.paused,
@@ -82,9 +85,3 @@ def _bulk_keys(held: Sequence[Mapping[Point, records.Record]]) -> list[str]:
     if common := set[Point].intersection(*map(set, held)):
         return [own[max(common)].bulk_key for own in held]
     return [str(own[max(own)].replica if own else 0) for own in held]
-
-
-def _newest_checkpoint(folder: str) -> int:
-    with contextlib.suppress(CheckpointError):  # At worst, a step is saved twice.
-        return max(Checkpoints(folder, keep=None).steps(), default=0)
-    return 0

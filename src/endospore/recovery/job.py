@@ -42,7 +42,7 @@ from endospore.recovery.runtime.data_position import Prefetch
 from endospore.recovery.runtime.diagnostics_hooks import DiagnosticsHooks
 from endospore.recovery.runtime.driver import Driver, LoopOptions
 from endospore.recovery.runtime.ending import Ending
-from endospore.recovery.runtime.run_folder import prove_shared, take_first_lock
+from endospore.recovery.runtime.run_folder import await_last_breath, prove_shared, take_first_lock
 from endospore.recovery.runtime.session import WorkerSession
 from endospore.recovery.state.registry import Registry
 from endospore.recovery.step import Step
@@ -202,6 +202,7 @@ class Job:
 
         def claim() -> None:
             if series and self.folder:
+                await_last_breath(locate(self.folder), wait_s=timeout_s)
                 # A node that was cut off from this run may be writing its last breath.
                 is_later = (launch := Environment.read().launch) and launch.incarnation > self.world_size
                 take_first_lock(

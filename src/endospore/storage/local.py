@@ -94,10 +94,10 @@ class LocalLocation(Location):
         with contextlib.suppress(OSError):
             self.path.rmdir()
 
-    def lock(self, *, wait_s: float) -> Lock:
+    def lock(self, *, wait_s: float, name: str = LOCK_NAME) -> Lock:
         with _reporting("write to it", self):
             _make_folder(self.path)
-            return FileLock(self.path / LOCK_NAME, wait_s=wait_s)
+            return FileLock(self.path / name, wait_s=wait_s)
 
 
 def _look_up(call: Callable[[Path], T], path: Path) -> T:

@@ -165,8 +165,11 @@ class Location(ABC):
         """Remove what killed writers left in this folder, and the folder itself if it is then empty."""
 
     @abstractmethod
-    def lock(self, *, wait_s: float) -> Lock:
-        """Become this folder's one writer, until `release` or the end of the process."""
+    def lock(self, *, wait_s: float, name: str = LOCK_NAME) -> Lock:
+        """Become this folder's one writer, until `release` or the end of the process.
+
+        Another `name` gives another lock.
+        """
 
     def __fspath__(self) -> str:
         return str(self)

@@ -150,8 +150,8 @@ class ObjectLocation(VersionedLocation):
     def tidy(self) -> None:
         """A store has no temporary files, and no empty folders."""
 
-    def lock(self, *, wait_s: float) -> Lock:
-        return Lease(self / LOCK_NAME, wait_s=wait_s)
+    def lock(self, *, wait_s: float, name: str = LOCK_NAME) -> Lock:
+        return Lease(self / name, wait_s=wait_s)
 
     def read_version(self) -> tuple[bytes, UpdateVersion] | None:
         """The start of a small object, and the version to give `swap`. None if it does not exist."""

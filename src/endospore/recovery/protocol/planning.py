@@ -157,7 +157,7 @@ def _from_replicas(halts: Halts, replicas: Sequence[int]) -> RecoveryPlan | None
 
 
 def _from_storage(halts: Halts, limit: int | None) -> RecoveryPlan | None:
-    checkpoint = min(halt.checkpoint for halt in halts.values())
+    checkpoint = halts[0].checkpoint  # The others may have looked while it waited for the folder's lock.
     snapshots = [at for at in common_snapshots(halts) if limit is None or at.step <= limit]
     if snapshots and max(snapshots).step >= checkpoint:
         return RecoveryPlan("snapshot", max(snapshots))

@@ -8,6 +8,7 @@ import os
 import secrets
 import socket
 import time
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Protocol
 
 from endospore.errors import CheckpointError, LockedError, UsageError
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 _KEY = "run-folder-proof"
 _VISIBLE_WITHIN_S = 5.0
+LAST_BREATH_LOCK = ".endospore.last-breath"
 
 
 _log = logging.getLogger("endospore")
@@ -48,6 +50,23 @@ def take_first_lock(acquire: _Acquire, folder: Location, *, wait_s: float) -> No
             INHERITANCE_WAIT_S,
         )
         acquire(wait_s=INHERITANCE_WAIT_S)
+
+
+@contextlib.contextmanager
+def last_breath_lock(folder: Location, *, wait_s: float) -> Iterator[None]:
+    """Held while the snapshots of a killed launcher's workers are saved, so that a new job waits."""
+    lock = folder.lock(wait_s=wait_s, name=LAST_BREATH_LOCK)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def await_last_breath(folder: Location, *, wait_s: float) -> None:
+    if (folder / LAST_BREATH_LOCK).kind():
+        _log.warning("endospore: waiting for the last-breath checkpoint of the run before, in %s", folder)
+        with last_breath_lock(folder, wait_s=wait_s):
+            pass
 
 
 def prove_shared(stack: contextlib.ExitStack, folder: str, environment: Environment, store: Store) -> None:
