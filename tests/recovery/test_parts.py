@@ -226,25 +226,6 @@ def test_an_audit_finds_a_sparse_write_that_the_sample_misses(layout, anywhere):
     assert audited.value != fingerprint(tensor, audit=True).value
 
 
-@pytest.mark.parametrize("kept", [False, True])
-def test_in_a_job_a_sparse_write_through_a_parameters_data_needs_no_audit(kept):
-    weight, other = (torch.nn.Parameter(torch.rand(1024, 1024)) for _ in range(2))
-    with es.Job(None):
-        earlier = weight.data[500] if kept else None
-        before = fingerprint(weight)
-        product = (other * weight.data).sum()
-        other.data.add_(weight.data.norm())
-        assert before.looks_unchanged()
-        (earlier if kept else weight.data[500])[300] = 0
-        assert not before.looks_unchanged() and fingerprint(weight).looks_unchanged()
-        product.backward()  # Autograd still does not see the write.
-        weight.data = torch.ones(2)
-        with torch.inference_mode():
-            assert weight.data.sum() == 2
-        assert torch.compile(lambda: weight.data * 2, backend="eager", fullgraph=True)().tolist() == [2, 2]
-    assert "data" not in vars(torch.nn.Parameter)
-
-
 def test_the_log_goes_on_after_a_line_that_a_kill_cut_short(tmp_path):
     (tmp_path / "events.jsonl").write_text('{"time": 1, "event": "start"}\n{"time": 2, "ev')
     reader = EventReader(tmp_path)

@@ -129,6 +129,13 @@ HABITS = {
         setup="shadow = [p.detach().clone() for p in model.parameters()]",
         updated="for s, p in zip(shadow, model.parameters()): s.lerp_(p.detach(), 0.1)",
     ),
+    # A few elements of a large buffer, from a late step on, in ways that its version counter misses.
+    "late_writes_through_aliases": Habit(
+        objects=("bank",),
+        setup="bank = nn.Module()\nbank.register_buffer('table', torch.zeros(300_000))",
+        before="if step.number > 4:\n"
+        "    (bank.table.numpy() if step.number % 2 else bank.table.data)[1000 + step.number] += 1",
+    ),
     "decay_after_block": Habit(group="decay", after=DECAY),
     "decay_if_committed": Habit(group="decay", committed=DECAY),
     # Updates. Those without lines change the ones that every script has.

@@ -26,7 +26,7 @@ from endospore.pytorch.comm.ddp import Wrappers
 from endospore.pytorch.comm.group import choose_backend, choose_device, claim_device, default_group
 from endospore.pytorch.data import workers
 from endospore.pytorch.state import optimizers
-from endospore.pytorch.state.data_writes import counting_data_writes
+from endospore.pytorch.state.aliases import noting_aliases
 from endospore.pytorch.state.training import refusing_captured_updates
 from endospore.recovery import observer
 from endospore.recovery.config import RecoveryConfig, apply_ms_enable_tft, require_count
@@ -187,7 +187,7 @@ class Job:
         self._ending = Ending(session, boundaries, hooks, self._driver)
         stack.enter_context(default_group(session.comm, dist.PrefixStore(SCRIPT_PREFIX, session.store)))
         stack.enter_context(refusing_captured_updates())
-        stack.enter_context(counting_data_writes())
+        stack.enter_context(noting_aliases(lambda: checkpointer.wait_staged(sealed=False)))
         stack.enter_context(wrappers.installed())
         stack.enter_context(workers.watching(registry.loaders.track))
         stack.enter_context(watching_debugger())

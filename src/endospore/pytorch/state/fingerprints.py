@@ -1,7 +1,8 @@
 """Checksums of live tensors, cheap enough to take at every step.
 
-Version counters miss writes by NumPy, batch norm's kernels, fused optimizers and CUDA graphs, so a
-fingerprint also reads content: a sample of each tensor, or in an audit all of it.
+Version counters miss writes through aliases, which are counted apart. They also miss those of batch norm's
+kernels, fused optimizers and CUDA graphs, so a fingerprint reads content too: a sample of each tensor, or in
+an audit all of it.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from torch import nn
 from zlib_ng.zlib_ng import crc32
 
 from endospore.pytorch import devices
-from endospore.pytorch.state.data_writes import writes_by_id
+from endospore.pytorch.state.aliases import ALIASES, Region
 from endospore.pytorch.state.dtensor import is_dtensor, local_tensor
 from endospore.pytorch.state.readback import Later, Readback
 from endospore.pytorch.state.tensors import as_array
@@ -68,6 +69,8 @@ class _View:
         flat = tensor.as_strided((extent + 1 if tensor.numel() else 0,), (1,)).view(torch.uint8)
         self.device = flat.device if Readback.is_for(flat) else None
         self.whole: Any = flat if self.device else as_array(flat).data
+        content = self.whole if isinstance(self.whole, memoryview) else None
+        self.region = Region(flat.data_ptr(), flat.data_ptr() + len(flat), content)
         self._word = _WORDS.get(tensor.itemsize, torch.int64)
         self.samples = [self.whole]
         if (last := len(flat) - _SAMPLE_BYTES) > (_SAMPLES - 1) * _SAMPLE_BYTES:
@@ -92,7 +95,9 @@ class _View:
 class _Layout:
     """Views of tensors at known addresses. It must not be read once any of them has moved."""
 
-    def __init__(self, groups: Groups, parts: list[list[torch.Tensor]], known: Mapping[Any, _View]) -> None:
+    def __init__(
+        self, groups: Groups, parts: list[Sequence[torch.Tensor]], known: Mapping[Any, _View]
+    ) -> None:
         self.by_place: dict[tuple[int, int], _View] = {}
         self.views: dict[str, list[_View]] = {}
         for name, tensors in zip(groups, parts, strict=True):
@@ -194,7 +199,8 @@ class Fingerprint:
             groups = self._list()
         except RuntimeError:  # A dict changed its size meanwhile.
             return False
-        return _versions(groups) == self._versions and _places(_parts(groups)) == self._layout.places
+        parts = _parts(groups)
+        return _places(parts) == self._layout.places and _versions(groups, parts) == self._versions
 
 
 class Fingerprinter:
@@ -209,35 +215,36 @@ class Fingerprinter:
         parts = _parts(groups)
         if _places(parts) != self._layout.places or groups.keys() != self._layout.views.keys():
             self._layout = _Layout(groups, parts, self._layout.by_place)
-        layout = self._layout
+            ALIASES.watch(view.region for view in self._layout.by_place.values())
+        layout, versions = self._layout, _versions(groups, parts)
         checksums = layout.checksums(readback) if audit else None
-        return Fingerprint(self._list, layout, _versions(groups), layout.sample(readback), checksums)
+        return Fingerprint(self._list, layout, versions, layout.sample(readback), checksums)
 
 
-def _parts(groups: Groups) -> list[list[torch.Tensor]]:
+def _parts(groups: Groups) -> list[Sequence[torch.Tensor]]:
     return [
-        list(tensors)
+        tensors
         if _PLAIN.issuperset(map(type, tensors)) and _DENSE.issuperset(map(_layout, tensors))
         else [part for tensor in tensors for part in plain_parts(tensor)]
         for tensors in groups.values()
     ]
 
 
-def _places(parts: list[list[torch.Tensor]]) -> tuple[list[int], list[int]]:
+def _places(parts: list[Sequence[torch.Tensor]]) -> tuple[list[int], list[int]]:
     tensors = [tensor for group in parts for tensor in group]
     return list(map(_address, tensors)), list(map(_nbytes, tensors))
 
 
-def _versions(groups: Groups) -> list[int]:
-    """Each tensor's count of in-place changes, those through `data` included where they are counted."""
+def _versions(groups: Groups, parts: list[Sequence[torch.Tensor]]) -> list[int]:
+    """The count of in-place changes of each tensor and of its parts, and that of writes through aliases."""
     tensors = [tensor for group in groups.values() for tensor in group]
+    for group, plain in zip(groups.values(), parts, strict=True):
+        tensors += () if plain is group else plain
     try:
         versions = [tensor._version for tensor in tensors]
     except RuntimeError:  # Inference tensors keep none.
         versions = [0 if tensor.is_inference() else tensor._version for tensor in tensors]
-    if unseen := writes_by_id():
-        return [version + unseen[id(tensor)] for version, tensor in zip(versions, tensors, strict=True)]
-    return versions
+    return [*versions, ALIASES.writes()]
 
 
 def _shard_places(groups: Groups) -> Iterator[list[int]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Hashable
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ FROM_TORCH = {found: dtype for dtype, found in _TO_TORCH.items()}
 #: For the dtypes that NumPy lacks, the torch dtype that carries their bits, and the way back.
 _CARRIERS = {t: getattr(torch, d.carrier.name) for d, t in _TO_TORCH.items() if d.carrier.name != d.name}
 _CARRIED = {FROM_TORCH[dtype]: dtype for dtype in _CARRIERS}
+_DLPACK = torch.Tensor.__dlpack__
 _LAZY = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
 
 
@@ -42,9 +44,10 @@ def as_array(tensor: torch.Tensor) -> Array:
     """The memory of a CPU tensor, in its carrier dtype.
 
     This goes through DLPack because `Tensor.numpy` marks the storage as never to be resized, which
-    would break FSDP and offloading later on.
+    would break FSDP and offloading later on. A job does not count the array among the script's aliases.
     """
-    return np.from_dlpack(as_bits(tensor))
+    exporter: Any = SimpleNamespace(__dlpack__=MethodType(_DLPACK, as_bits(tensor)))
+    return np.from_dlpack(exporter)
 
 
 def as_tensor(array: Array, dtype: DType) -> torch.Tensor:

@@ -14,6 +14,7 @@ from zlib_ng.zlib_ng import crc32
 
 from endospore.diagnostics.dryrun.switch import is_dry_run
 from endospore.errors import CorruptCheckpointError, RecoveryError
+from endospore.pytorch.state.aliases import ALIASES
 from endospore.pytorch.state.fingerprints import Fingerprint, Fingerprinter
 from endospore.pytorch.state.readback import Later, Readback
 from endospore.recovery.hostmem.stores import RankStores
@@ -100,6 +101,7 @@ class Boundaries:
             entries |= self._epoch_entry
         began = time.perf_counter()
         fingerprint = self._fingerprinter.take(readback, audit=audit and not is_dry_run())
+        self._checkpointer.writes_early |= ALIASES.are_arrays_held  # A write may be undone before a check.
         self._audit_s = 2 * (time.perf_counter() - began) if audit else self._audit_s
         if audit and readback.is_needed:
             self._audit_s += 2 * fingerprint.size[1] / _DEVICE_BYTES_PER_S

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from endospore.checkpoint.stateful import accessors
 from endospore.errors import UnsupportedValueError
 from endospore.pytorch.state import training
+from endospore.pytorch.state.aliases import ALIASES
 from endospore.pytorch.state.dtensor import is_dtensor
 from endospore.pytorch.state.readback import Readback
 from endospore.pytorch.state.serialization import Packer, TooLargeError, unpack
@@ -133,6 +134,9 @@ class ModuleState:
         self._places = list(training.buffer_places(module))
         plain = nn.Module.get_extra_state
         self._extra = [child for child in module.modules() if type(child).get_extra_state is not plain]
+        for value in (value for child in module.modules() for value in vars(child).values()):
+            if type(value) in (torch.Tensor, np.ndarray):  # It may be an alias from before the job.
+                ALIASES.note(value)
 
     def large_buffers(self) -> list[torch.Tensor]:
         return [buffer for home, key in self._places if not _is_small_buffer(buffer := home[key])]
