@@ -233,6 +233,7 @@ def test_another_dataset_stops_a_resume_in_mid_epoch_and_the_way_on_works():
 
 
 def test_workers_outlast_stop_signals_and_a_killed_one_is_started_again():
+    list(DataLoader(range(1), num_workers=1))  # A pass before the job leaves torch's signal handler behind.
     others = set(multiprocessing.active_children())
     with workers.watching(lambda loader: None):
         source = source_of(DataLoader(range(40), 2, **PERSISTENT))
@@ -241,6 +242,7 @@ def test_workers_outlast_stop_signals_and_a_killed_one_is_started_again():
         os.kill(worker.pid, signal.SIGUSR1)
         more, position = read(source, position, steps=5)
         worker.kill()
+        os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
         with pytest.raises(RuntimeError) as raised:
             read(source, position)
         assert workers.is_death(raised.value) and source.seek(position) == []
@@ -270,3 +272,18 @@ def test_fingerprints_see_the_values_of_any_batch():
 
     assert list(map(fingerprint, batches(1))) == list(map(fingerprint, batches(1)))
     assert all(fingerprint(a) != fingerprint(b) for a, b in zip(batches(1), batches(2), strict=True))
+
+
+def test_pythons_generator_is_captured_as_it_is_after_any_change():
+    dice, subject = random.Random(0), random.Random(1)
+    changes = [
+        subject.random,
+        lambda: subject.gauss(0, 1),  # Every second one leaves the words alone.
+        lambda: subject.seed(dice.randrange(3)),
+        lambda: subject.getrandbits(32 * 624),  # The same place, among other words.
+        lambda: generators.get_state(dice),
+    ]
+    for _ in range(300):
+        dice.choice(changes)()
+        generators.set_state(copy := random.Random(), generators.get_state(subject))
+        assert copy.getstate() == subject.getstate()

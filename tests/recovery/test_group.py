@@ -1,6 +1,7 @@
 """A job's process group passes for torch's own, and says so when torch is not what it was written for."""
 
 import re
+import threading
 import types
 from datetime import timedelta
 from pathlib import Path
@@ -41,6 +42,27 @@ def test_a_group_answers_what_libraries_ask():
         assert dist.new_group()._get_backend(cpu).options._timeout == timedelta(seconds=77)
         with pytest.raises(es.UsageError, match="symmetric memory"):
             torch._C._distributed_c10d._SymmetricMemory.rendezvous(torch.ones(1), world.group_name)
+
+
+def test_an_operation_has_its_future_whether_that_is_asked_for_before_or_after_its_end():
+    with es.Job(None, backend="gloo"):
+        early, late = (dist.all_reduce(torch.full((2,), value), async_op=True) for value in (1.0, 2.0))
+        doubled = early.get_future().then(lambda done: 2 * done.value()[0])
+        late.wait()
+        assert doubled.wait().tolist() == late.get_future().wait()[0].tolist() == [2.0, 2.0]
+
+
+def test_operations_with_no_future_share_threads_which_end_with_the_job():
+    def waiters():
+        return [thread for thread in threading.enumerate() if thread.name == "endospore-wait"]
+
+    before, out = waiters(), torch.empty(2)
+    with es.Job(None, backend="gloo"):
+        for value in range(50):
+            dist.reduce_scatter(out, [torch.full((2,), float(value))])
+            assert out.tolist() == [value] * 2
+        assert len(waiters()) - len(before) < 10
+    wait_for(lambda: set(waiters()) <= set(before))
 
 
 def test_a_new_groups_settings_reach_its_communicator_which_goes_when_it_is_destroyed():

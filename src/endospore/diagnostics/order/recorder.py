@@ -9,7 +9,7 @@ import threading
 from collections import Counter, deque
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import msgspec
 import torch.distributed as dist
@@ -140,19 +140,33 @@ def describe(issued: Issued) -> Operation:
     side = shared_side(kind)
     tensors = issued.outputs if side else issued.inputs
     source, calls = library_calls()
-    return Operation(
-        kind=kind,
-        group=issued.group,
-        members=_members(issued.members if isinstance(issued.members, range) else tuple(issued.members)),
-        shape=None if side is None else format_shapes(tensor.shape for tensor in tensors),
-        dtype=str(tensors[0].dtype).removeprefix("torch.") if tensors else None,
-        reduction=issued.reduction,
-        peer=issued.peer,
-        tag=issued.tag,
-        blocking=kind not in PAIRWISE
-        or any(code.co_name == kind for code in calls),  # As opposed to isend and irecv.
-        source=source,
+    return _operation(
+        kind,
+        issued.group,
+        issued.members if isinstance(issued.members, range) else tuple(issued.members),
+        None if side is None else tuple([tensor.shape for tensor in tensors]),
+        tensors[0].dtype if tensors else None,
+        issued.reduction,
+        issued.peer,
+        issued.tag,
+        kind not in PAIRWISE or any(code.co_name == kind for code in calls),  # As opposed to isend and irecv.
+        source,
     )
+
+
+@functools.lru_cache(maxsize=1024)
+def _operation(
+    kind: str,
+    group: str,
+    members: Sequence[int],
+    shapes: Sequence[Sequence[int]] | None,
+    dtype: object,
+    *rest: Any,
+) -> Operation:
+    """Every step issues the same operations, so each is put into words once."""
+    shape = None if shapes is None else format_shapes(shapes)
+    name = None if dtype is None else str(dtype).removeprefix("torch.")
+    return Operation(kind, group, _members(members), shape, name, *rest)
 
 
 @functools.lru_cache(maxsize=256)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,9 @@ from endospore.pytorch.comm.communicator import IssuedCounts, await_quiet, is_co
 from endospore.pytorch.comm.device_queue import DeviceQueue, Queued
 from endospore.pytorch.comm.pool import CLEANUP_TIMEOUT_S, CommunicatorPool
 from endospore.pytorch.comm.spec import Collective, GroupSpec
+from endospore.pytorch.comm.waiters import Waiters
+
+_making_futures = threading.RLock()
 
 
 class Work(dist.Work):
@@ -33,10 +37,12 @@ class Work(dist.Work):
         self.waiter: threading.Thread | None = None
         self.watched = False
         self._manager = manager
-        self._done = threading.Event()
-        self._future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future(
-            devices=list({tensor.device for tensor in collective.outputs if tensor.is_cuda})
-        )
+        self._is_released = False
+        self._unreleased = threading.Lock()  # An `Event` takes several times as long to make and to wait for.
+        self._unreleased.acquire()
+        self._future: torch.futures.Future[list[torch.Tensor]] | None = None
+        if collective.cuda_device:
+            self._made_future()  # It notes the streams that write the result, so it must be there by then.
 
     @property
     def on_stream(self) -> bool:
@@ -45,8 +51,18 @@ class Work(dist.Work):
     def release(self) -> None:
         if self.collective.name != "recv_anysource":  # Which is asked for its source afterwards.
             self.inner = None  # It holds gloo's sockets and thread, and a traceback may hold us for long.
-        self._future.set_result(self.collective.outputs)
-        self._done.set()
+        with _making_futures:
+            future, self._is_released = self._future, True
+        if future is not None:
+            future.set_result(self.collective.outputs)
+        self._unreleased.release()
+
+    def await_release(self, timeout: timedelta | None = None) -> bool:
+        """Return whether the operation was released within `timeout`, or its group's."""
+        seconds = min((timeout or self.collective.spec.timeout).total_seconds(), threading.TIMEOUT_MAX)
+        if is_released := self._unreleased.acquire(timeout=seconds):
+            self._unreleased.release()
+        return is_released
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def wait(self, timeout: timedelta | None = None) -> bool:
@@ -56,10 +72,10 @@ class Work(dist.Work):
             self.completed = not self._manager.failed
         else:
             self._manager.watch(self)
-            if not self._done.wait((timeout or self.collective.spec.timeout).total_seconds()):
+            if not self.await_release(timeout):
                 self._manager.fail(self._manager.generation, f"{self.collective.name} timed out")
-                self._done.wait(self.collective.spec.timeout.total_seconds())
-            if self.collective.cuda_device and self._done.is_set():
+                self.await_release()
+            if self._future is not None and self._is_released and self.collective.cuda_device:
                 self._future.wait()  # gloo copies the result back on its own stream, which ours must follow.
         if not self._manager.task:
             self._manager.clock.note_host_wait(time.perf_counter() - began)
@@ -74,15 +90,15 @@ class Work(dist.Work):
             return self.queued.future()
         if self.on_wait or not self.watched:
             self.wait()
-        if self.queued and not self._done.is_set():
+        if self.queued and not self._is_released:
             self.release()
-        return self._future
+        return self._made_future()
 
     def is_completed(self) -> bool:
         if self.queued:
             return self.queued.is_completed()
         self._manager.watch(self)
-        return self._done.is_set()
+        return self._is_released
 
     def synchronize(self) -> None:
         if self.on_stream:
@@ -105,6 +121,16 @@ class Work(dist.Work):
 
     def _source_rank(self) -> int:
         return self.inner._source_rank() if self.inner and self.completed else 0
+
+    def _made_future(self) -> torch.futures.Future[list[torch.Tensor]]:
+        """Most operations are only waited for, so their future is made when it is first asked for."""
+        outputs = self.collective.outputs
+        with _making_futures:
+            if self._future is None:
+                self._future = torch.futures.Future(devices=list({t.device for t in outputs if t.is_cuda}))
+                if self._is_released:
+                    self._future.set_result(outputs)
+            return self._future
 
 
 class Task:
@@ -161,6 +187,8 @@ class CommManager:
         self._pool = CommunicatorPool(open_store, world)
         self._in_flight: dict[int, Work] = {}
         self._device_queue = DeviceQueue(self._look_for_errors)
+        self._waiters = Waiters()
+        self._without_future = set[str]()  # Kinds of operation. Asking them for one raises, which is slow.
         self._tasks: list[Task] = []
         self._tasks_begun: dict[str, int] = {}  # In this generation, by group.
         self._on_thread = threading.local()
@@ -201,7 +229,7 @@ class CommManager:
         def finish() -> None:
             for work in works:
                 self.watch(work)
-                work._done.wait(work.collective.spec.timeout.total_seconds())
+                work.await_release()
 
         self._pool.remove(spec, finish)
 
@@ -295,6 +323,7 @@ class CommManager:
     def close(self) -> None:
         self.fail(self.generation, lost=range(self.world.size))
         self._pool.join()
+        self._waiters.close()
         self._device_queue.close(CLEANUP_TIMEOUT_S)
 
     # Collectives.
@@ -336,7 +365,7 @@ class CommManager:
             return self.mute(collective)
         if work.queued:
             self.clock.note_queued(work.queued.issued)
-        elif not collective.pairwise:
+        elif not (collective.pairwise or collective.name in self._without_future):
             self._follow(work, generation)
         return work
 
@@ -374,8 +403,7 @@ class CommManager:
         with self._lock:
             if not work.watched and id(work) in self._in_flight:
                 work.watched = True
-                work.waiter = threading.Thread(target=self._await, args=(work, self.generation), daemon=True)
-                work.waiter.start()
+                work.waiter = self._waiters.run(partial(self._await, work, self.generation))
 
     def _look_for_errors(self) -> None:
         """Fail the generation if NCCL has an error. A broken link kills no process, so none else would."""
@@ -392,6 +420,7 @@ class CommManager:
         try:
             future = inner.get_future() if (inner := work.inner) else None
         except RuntimeError:
+            self._without_future.add(work.collective.name)
             return
         work.watched = True
         if future is None:

@@ -50,14 +50,13 @@ class Collective:
     parts: Sequence[Collective] = ()  # Of a batch.
     syncs_module: bool = field(default=False, init=False)  # DDP is copying parameters or buffers.
     from_script: bool = field(default=False, init=False)  # It came through a process group.
+    cuda_device: torch.device | None = field(default=None, init=False)
+    uses_nccl: bool = field(default=False, init=False)
 
-    @property
-    def cuda_device(self) -> torch.device | None:
-        return next((t.device for t in (*self.inputs[:1], *self.outputs[:1]) if t.is_cuda), None)
-
-    @property
-    def uses_nccl(self) -> bool:
-        return self.spec.backend == "nccl" and self.cuda_device is not None
+    def __post_init__(self) -> None:
+        for tensor in (*self.outputs[:1], *self.inputs[:1]):
+            if tensor.is_cuda:
+                self.cuda_device, self.uses_nccl = tensor.device, self.spec.backend == "nccl"
 
     @property
     def peer(self) -> int | None:

@@ -18,10 +18,12 @@ import torch
 Generator = torch.Generator | random.Random | np.random.Generator | np.random.RandomState
 
 _TWISTER = struct.Struct("<625I")  # A Mersenne Twister's words, and its place among them.
+_RANDOM_FIELD_BYTES = random.Random.__mro__[1].__basicsize__ - object.__basicsize__  # Of its base class in C.
 _SEARCH_DEPTH = 6
 _SEARCH_WIDTH = 64  # Longer containers hold data, not transforms.
 _NOT_SEARCHED = ("_iterator", "worker_init_fn")  # A loader has these only once it has been read.
 
+_last_python: tuple[object, Any] = (None, None)
 _last_legacy: tuple[bytes, Any] = (b"", None)
 
 
@@ -116,13 +118,24 @@ def _global_generators() -> tuple[Generator, ...]:
 
 def get_state(generator: Generator) -> Any:
     if isinstance(generator, random.Random):
-        version, words, gauss = generator.getstate()
-        return [version, _TWISTER.pack(*words), gauss]
+        return _python_state(generator)
     if isinstance(generator, np.random.RandomState):
         return _legacy_state(generator)
     if isinstance(generator, np.random.Generator):
         return _plain(generator.bit_generator.state)
     return generator.get_state().numpy().tobytes()
+
+
+def _python_state(generator: random.Random) -> Any:
+    """Return a `Random`'s state. That is slow, so the last answer serves while its memory is the same."""
+    global _last_python
+    fields = ctypes.string_at(id(generator) + object.__basicsize__, _RANDOM_FIELD_BYTES)
+    key = (fields, vars(generator)["gauss_next"]) if type(generator) is random.Random else None
+    seen, state = _last_python
+    if key is None or key != seen:
+        version, words, gauss = generator.getstate()
+        _last_python = key, (state := [version, _TWISTER.pack(*words), gauss])
+    return state
 
 
 def _legacy_state(generator: np.random.RandomState) -> Any:

@@ -13,7 +13,7 @@ from endospore.recovery.protocol.tally import Tally, mean_metrics
 
 WATCHED = ("loss", "grad_norm")
 #: Shares of the step time. Where every rank has a replica, snapshots serve only for faults after the update.
-SNAPSHOT_BUDGET, REPLICATED_SNAPSHOT_BUDGET, AUDIT_BUDGET = 0.025, 0.005, 0.002
+SNAPSHOT_BUDGET, REPLICATED_SNAPSHOT_BUDGET, AUDIT_BUDGET = 0.01, 0.005, 0.002
 _SNAPSHOT_ADVANCE_S = 0.1
 _WINDOW, _LEAST_SAMPLES = 64, 8
 _SLOW_FACTOR, _SLOW_MARGIN_S, _SLOW_STEPS = 1.5, 0.05, 10
