@@ -29,7 +29,7 @@ from torch.utils.data._utils import signal_handling
 
 from endospore.pytorch.data import loaders
 from endospore.pytorch.data.attributes import Attributes
-from endospore.pytorch.patching import require
+from endospore.pytorch.patching import patch, require
 from endospore.pytorch.state import generators
 
 _POLL_S, _DYING_S = 0.5, 5.0
@@ -75,13 +75,12 @@ def watching(on_start: Callable[[DataLoader[Any]], object]) -> Iterator[None]:
     A worker's death is raised by the next fetch, and not from a signal handler in whatever code is running.
     """
     _install()
-    was_set, signal_handling._SIGCHLD_handler_set = signal_handling._SIGCHLD_handler_set, True
     _watchers.append(on_start)
     try:
-        yield
+        with patch(signal_handling, "_error_if_any_worker_fails", lambda original: None):
+            yield
     finally:
         _watchers.remove(on_start)
-        signal_handling._SIGCHLD_handler_set = was_set
 
 
 def is_death(error: BaseException) -> bool:
