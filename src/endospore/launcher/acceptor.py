@@ -17,7 +17,7 @@ from endospore.launcher.node_channel import NodeChannel
 from endospore.launcher.output import remark
 from endospore.launcher.secret import HOW_TO_SHARE
 from endospore.recovery.protocol.messages import Heartbeat
-from endospore.recovery.rpc.channel import Channel
+from endospore.recovery.rpc.channel import Channel, accept_until_closed
 from endospore.recovery.rpc.event_loop import EventLoop
 
 
@@ -42,7 +42,8 @@ class Acceptor:
         self._nodes: dict[NodeChannel, str] = {}
         self._authenticated: weakref.WeakSet[NodeChannel] = weakref.WeakSet()
         self._has_warned = False
-        threading.Thread(target=self._accept, name="endospore-accept", daemon=True).start()
+        accept = partial(accept_until_closed, listener, self._admit)
+        threading.Thread(target=accept, name="endospore-accept", daemon=True).start()
 
     def send_away(self) -> None:
         """This launcher no longer leads. Its nodes go to look for the one that does."""
@@ -57,17 +58,14 @@ class Acceptor:
             for channel in self._nodes:
                 step(channel)
 
-    def _accept(self) -> None:
-        while self._listener.fileno() >= 0:
-            with contextlib.suppress(OSError):
-                connection = self._listener.accept()[0]
-                NodeChannel(
-                    Channel(connection, self._config.token, m.Report | Heartbeat, serving=True),
-                    self._config.rendezvous.silence_s,
-                    opening=m.HeadHello(self._node.info.run),
-                    on_message=partial(self._loop.soon, self._hear, connection.getsockname()[0]),
-                    on_lost=partial(self._loop.soon, self._lose),
-                )
+    def _admit(self, connection: socket.socket) -> None:
+        NodeChannel(
+            Channel(connection, self._config.token, m.Report | Heartbeat, serving=True),
+            self._config.rendezvous.silence_s,
+            opening=m.HeadHello(self._node.info.run),
+            on_message=partial(self._loop.soon, self._hear, connection.getsockname()[0]),
+            on_lost=partial(self._loop.soon, self._lose),
+        )
 
     def _hear(self, own_address: str, channel: NodeChannel, report: m.Report) -> None:
         is_first = channel not in self._authenticated

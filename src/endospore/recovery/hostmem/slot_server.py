@@ -7,13 +7,14 @@ import os
 import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from endospore.errors import RecoveryError
 from endospore.recovery.hostmem.placement import Placement
 from endospore.recovery.hostmem.slots import SLOT_BYTES, SLOTS, MemorySlots, SlotHeader, new_memory
 from endospore.recovery.protocol.messages import Message
-from endospore.recovery.rpc.channel import Channel, listen
+from endospore.recovery.rpc.channel import Channel, accept_until_closed, listen
 
 
 class _List(Message, frozen=True):
@@ -77,7 +78,8 @@ class SlotServer:
         self._placement = Placement()
         self._listener = listen(host, 0)
         self.port: int = self._listener.getsockname()[1]
-        threading.Thread(target=self._accept, name="endospore-slot-server", daemon=True).start()
+        accept = partial(accept_until_closed, self._listener, self._admit)
+        threading.Thread(target=accept, name="endospore-slot-server", daemon=True).start()
 
     def follow(self, placement: Placement, *, empty: bool = False) -> None:
         """Serve by this placement from now on. If it gives this node other ranks, `empty` every slot."""
@@ -92,10 +94,8 @@ class SlotServer:
         with contextlib.suppress(OSError), self._listener:
             self._listener.shutdown(socket.SHUT_RDWR)
 
-    def _accept(self) -> None:
-        with contextlib.suppress(OSError):
-            while True:
-                threading.Thread(target=self._serve, args=self._listener.accept()[:1], daemon=True).start()
+    def _admit(self, connection: socket.socket) -> None:
+        threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
 
     def _serve(self, connection: socket.socket) -> None:
         with contextlib.suppress(OSError, RecoveryError), connection:

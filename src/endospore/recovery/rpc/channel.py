@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import hmac
 import secrets
 import socket
 import struct
 import threading
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 import msgspec
 
 MAX_MESSAGE_BYTES = 1 << 20
+ACCEPT_RETRY_S = 0.1  # After `accept` has failed, as it does at once while no descriptor is free.
 _NONCE_BYTES = _MAC_BYTES = 16
 _LENGTH, _COUNT = struct.Struct("<I"), struct.Struct("<Q")
 _BODY_START = _LENGTH.size + _MAC_BYTES
@@ -28,6 +31,18 @@ class StrangerError(ConnectionError):
 def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     return socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
+
+
+def accept_until_closed(listener: socket.socket, on_connection: Callable[[socket.socket], object]) -> None:
+    """Pass on each connection. One that there is no thread for, or that fails at once, is dropped."""
+    while listener.fileno() >= 0:
+        try:
+            connection = listener.accept()[0]
+            with contextlib.ExitStack() as stack:
+                on_connection(stack.enter_context(connection))
+                stack.pop_all()
+        except (OSError, RuntimeError):
+            time.sleep(ACCEPT_RETRY_S)
 
 
 class Channel(Generic[T]):

@@ -24,7 +24,7 @@ _SERVE_TIMEOUT_S = 0.5
 
 
 class ControlSocket:
-    """Listens in `folder`, for the owner only. Call `serve` whenever `socket` is readable."""
+    """Listens in `folder`, for the owner only. Pass each connection to `serve`."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / SOCKET_NAME
@@ -40,9 +40,9 @@ class ControlSocket:
             raise
         self._inode = self._path.stat().st_ino
 
-    def serve(self, answer: Callable[[Request], Status]) -> None:
+    def serve(self, answer: Callable[[Request], Status], client: socket.socket) -> None:
         """Answer one request. One that is malformed, slow or from another user is dropped."""
-        with contextlib.suppress(OSError, ValueError), self.socket.accept()[0] as client:
+        with contextlib.suppress(OSError, ValueError), client:
             client.settimeout(_SERVE_TIMEOUT_S)
             if _is_owner(client):
                 request = msgspec.json.decode(client.recv(64), type=Request)

@@ -10,6 +10,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from endospore.recovery.rpc.channel import ACCEPT_RETRY_S
+
 Task = Callable[[], object]
 
 
@@ -33,6 +35,22 @@ class EventLoop:
     def watch(self, source: int | socket.socket, on_readable: Task) -> None:
         key = self._selector.register(source, selectors.EVENT_READ, on_readable)
         self._keys[key.fd] = key
+
+    def accept(self, listener: socket.socket, on_connection: Callable[[socket.socket], object]) -> None:
+        """Watch a listener until it is closed, and pass on each connection. An `OSError` ends only that."""
+
+        def on_readable() -> None:
+            try:
+                connection = listener.accept()[0]
+            except OSError:
+                self.ignore(listener)
+                self.after(ACCEPT_RETRY_S, partial(self.accept, listener, on_connection))
+            else:
+                with contextlib.suppress(OSError):
+                    on_connection(connection)
+
+        if listener.fileno() >= 0:
+            self.watch(listener, on_readable)
 
     def ignore(self, source: int | socket.socket) -> None:
         with contextlib.suppress(KeyError, ValueError):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import socket
 import struct
 from collections.abc import Callable
@@ -33,22 +32,20 @@ class Listener:
         self._socket = listen(host, 0)
         self.port: int = self._socket.getsockname()[1]
         self.sockets = {self._socket}
-        loop.watch(self._socket, self._accept)
+        loop.accept(self._socket, self._admit)
 
     def close(self) -> None:
         while self.sockets:
             self._loop.ignore(connection := self.sockets.pop())
             connection.close()
 
-    def _accept(self) -> None:
-        with contextlib.suppress(OSError):
-            connection = self._socket.accept()[0]
-            connection.settimeout(None)  # Python's own timeout costs a second system call each time.
-            for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
-                connection.setsockopt(socket.SOL_SOCKET, option, _TIMEOUT)
-            channel: Channel[Any] = Channel(connection, self._token, self._incoming, serving=True)
-            self.sockets.add(connection)
-            self._loop.watch(connection, partial(self._read, channel))
+    def _admit(self, connection: socket.socket) -> None:
+        connection.settimeout(None)  # Python's own timeout costs a second system call each time.
+        for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
+            connection.setsockopt(socket.SOL_SOCKET, option, _TIMEOUT)
+        channel: Channel[Any] = Channel(connection, self._token, self._incoming, serving=True)
+        self.sockets.add(connection)
+        self._loop.watch(connection, partial(self._read, channel))
 
     def _read(self, channel: Channel[Any]) -> None:
         try:

@@ -328,7 +328,7 @@ class Server:
             self._events.append(event)
         try:
             control = self._control = ControlSocket(Path(folder))
-            self._loop.watch(control.socket, partial(control.serve, self.answer))
+            self._loop.accept(control.socket, partial(control.serve, self.answer))
         except OSError as error:
             _log.warning("endospore: `endospore status` cannot reach the run in %s: %s", folder, error)
 
