@@ -17,7 +17,7 @@ from endospore.events import Event, kinds
 from endospore.events.wording import describe
 from endospore.launcher import launcher_messages as m
 from endospore.launcher import output
-from endospore.launcher.head_lock import HeadLock, HeadRecord, Lead
+from endospore.launcher.head_lock import HeadLock, HeadRecord
 from endospore.launcher.head_search import Claim
 from endospore.launcher.last_breath import write_last_breath
 from endospore.launcher.launch_config import LaunchConfig
@@ -60,10 +60,8 @@ class Head:
         give_way: Callable[[], object],
     ) -> None:
         self._config, self._loop, self._node, self._give_way = config, loop, node, give_way
-        self._lead = (
-            Lead(claim.record, claim.lock) if claim else Lead(HeadRecord(0, node.name, endpoint, 0, []))
-        )
-        record = self._lead.record
+        self._endpoint, self._lock = endpoint, claim.lock if claim else None  # It needs the run's folder.
+        record = claim.record if claim else HeadRecord(0, node.name, endpoint, 0, [])
         stack.callback(self._step_down)
         host = store_listener.getsockname()[0]
         self._store = stack.enter_context(contextlib.closing(Store(store_listener)))
@@ -93,12 +91,12 @@ class Head:
         self._in_job = False
         self._ending: tuple[int, str] | None = None
         self._takeover = claim and Takeover(config, node, claim)
-        self._is_passed_over, self._confirmed = False, 0.0
+        self._is_passed_over = False
 
     @property
     def is_unused(self) -> bool:
         """Whether it has neither started a worker nor taken over any."""
-        return not (self._attempt or self._lead.lock or self._ending)
+        return not (self._attempt or self._lock or self._ending)
 
     # Nodes.
 
@@ -193,7 +191,7 @@ class Head:
             self._announce_placement()
         verdict, whole = self._membership.verdict(time.monotonic()), self._membership.is_whole
         stopping = self._coordinator.schedule.stopping
-        if not whole and time.monotonic() > self._confirmed + _CONFIRM_S and not self._confirm_lead():
+        if not whole and not self._confirm_lead(unless_within_s=_CONFIRM_S):
             return  # The missing nodes have gone on under another head.
         if self._running:
             self._start_wanted()
@@ -259,30 +257,29 @@ class Head:
 
     # The lead.
 
-    def _confirm_lead(self) -> bool:
+    def _confirm_lead(self, *, unless_within_s: float = 0.0) -> bool:
         """Record who has ranks, before anybody is told. If that fails, give way and return False."""
-        if not self._is_passed_over:
-            try:
-                self._lead.confirm(self._membership)
-                self._confirmed = time.monotonic()
-            except CheckpointError as error:
-                output.remark(f"this launcher gives up the lead: {error}")
-                self._is_passed_over = self._finished = True
-                self._give_way()
+        lock = None if self._is_passed_over else self._lock
+        if lock and not lock.confirm(self._membership, unless_within_s=unless_within_s):
+            self._is_passed_over = self._finished = True
+            self._give_way()
         return not self._is_passed_over
 
     def _take_lock(self, folder: str) -> None:
         """Lock the run's folder as its head, and tell the nodes, which can then take over."""
         try:
-            self._lead.begin(HeadLock(folder, self._node.info.run), self._membership)
+            lock = HeadLock(folder, self._node.info.run)
+            lock.begin(self._node.name, self._endpoint, self._membership)
         except CheckpointError as error:
             self._server.log("abort", step=0, reason=(reason := f"cannot lead a run in {folder}: {error}"))
             self._end(1, reason)
         else:
+            self._lock = lock
             self._tell_all(replace(self._node.info, folder=folder))
 
     def _step_down(self) -> None:
-        self._lead.release(run_has_ended=self._finished and not self._is_passed_over)
+        if self._lock:
+            self._lock.release(run_has_ended=self._finished and not self._is_passed_over)
         self._is_passed_over = self._finished = True
         self._running = False
         self._nodes.clear()
@@ -377,7 +374,7 @@ class Head:
         if text := describe(event, in_job=self._in_job):
             self._tell_all(m.Remark(text))
         if isinstance(event, kinds.StartEvent) and self._config.rendezvous.has_peers:
-            if not self._lead.lock and (folder := self._folder):
+            if not self._lock and (folder := self._folder):
                 self._take_lock(folder)
         elif isinstance(event, kinds.EndEvent):
             self._tell_placed(m.JobClosed())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 
 import msgspec
 from msgspec.structs import replace
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from endospore.errors import CheckpointError, LockedError
 from endospore.launcher.launcher_messages import Join
 from endospore.launcher.membership import Membership
+from endospore.launcher.output import remark
 from endospore.recovery.runtime.run_folder import take_first_lock
 from endospore.storage.locate import locate
 from endospore.storage.location import Lock
@@ -47,6 +49,31 @@ class HeadLock:
         self.home, self._run = locate(folder) / FOLDER_NAME, run
         self._lock: Lock | None = None
         self._number = 0  # Of the last record that this launcher has read or written.
+        self._own: HeadRecord | None = None  # The last that it has written, unless it has given up the lead.
+        self._confirmed = 0.0
+
+    def begin(self, head: str, endpoint: tuple[str, int], membership: Membership) -> None:
+        """Lock a new run's folder. Raises `LockedError` if another run there has a living head."""
+        take_first_lock(self.acquire, self.home, wait_s=_FIRST_WAIT_S)
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.release)
+            self._delete_records()
+            self.write(_updated(HeadRecord(0, head, endpoint, 0, []), membership))
+            stack.pop_all()
+
+    def confirm(self, membership: Membership, *, unless_within_s: float = 0.0) -> bool:
+        """Bring the record up to date. If that fails, say why, and return False from then on."""
+        if self._own and time.monotonic() >= self._confirmed + unless_within_s:
+            try:
+                if (record := _updated(self._own, membership)) == self._own:
+                    self.check()
+                else:
+                    self.write(record)
+                self._confirmed = time.monotonic()
+            except CheckpointError as error:
+                remark(f"this launcher gives up the lead: {error}")
+                self._own = None
+        return self._own is not None
 
     def acquire(self, *, wait_s: float = 0.0) -> None:
         self._lock = self.home.lock(wait_s=wait_s)
@@ -71,7 +98,7 @@ class HeadLock:
         self.check()
         if not (self.home / self._name(self._number + 1)).create_once(msgspec.json.encode(record)):
             raise self._passed_over()
-        self._number += 1
+        self._number, self._own = self._number + 1, record
 
     def release(self, *, run_has_ended: bool = False) -> None:
         if self._lock is None:
@@ -79,12 +106,12 @@ class HeadLock:
         with contextlib.suppress(CheckpointError):
             if run_has_ended:
                 self.check()
-                self.delete_records()
+                self._delete_records()
         self._lock.release()
         self._lock = None
         self.home.tidy()
 
-    def delete_records(self) -> None:
+    def _delete_records(self) -> None:
         for name in self.home.list():
             if not name.startswith("."):
                 (self.home / name).delete()
@@ -96,34 +123,6 @@ class HeadLock:
         return LockedError("another launcher leads this run now", path=self.home.parent)
 
 
-class Lead:
-    """A head's record, and its lock once the run has a folder."""
-
-    def __init__(self, record: HeadRecord, lock: HeadLock | None = None) -> None:
-        self.record, self.lock = record, lock
-
-    def begin(self, lock: HeadLock, membership: Membership) -> None:
-        """Lock a new run's folder. Raises `LockedError` if another run there has a living head."""
-        take_first_lock(lock.acquire, lock.home, wait_s=_FIRST_WAIT_S)
-        with contextlib.ExitStack() as stack:
-            stack.callback(lock.release)
-            lock.delete_records()
-            lock.write(record := self._record_of(membership))
-            stack.pop_all()
-        self.record, self.lock = record, lock
-
-    def confirm(self, membership: Membership) -> None:
-        """Bring the record up to date. Raises `LockedError` if another launcher has taken over."""
-        if self.lock and (record := self._record_of(membership)) != self.record:
-            self.lock.write(record)
-            self.record = record
-        elif self.lock:
-            self.lock.check()
-
-    def release(self, *, run_has_ended: bool) -> None:
-        if self.lock:
-            self.lock.release(run_has_ended=run_has_ended)
-
-    def _record_of(self, membership: Membership) -> HeadRecord:
-        placed = [replace(join, survivors=None) for join in membership.placed]
-        return replace(self.record, version=membership.placement.version, placed=placed)
+def _updated(record: HeadRecord, membership: Membership) -> HeadRecord:
+    placed = [replace(join, survivors=None) for join in membership.placed]
+    return replace(record, version=membership.placement.version, placed=placed)
