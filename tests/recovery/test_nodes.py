@@ -9,7 +9,7 @@ import endospore as es
 from endospore.launcher.launch_config import Rendezvous
 from endospore.launcher.launcher_messages import Join
 from endospore.launcher.membership import Membership
-from tests.recovery.runs import EACH_STEP, Run, endospore_run, free_port, held, wait_for
+from tests.recovery.runs import EACH_STEP, Run, endospore_run, free_port, held, is_alive, wait_for
 
 
 @pytest.mark.parametrize("layout", [pytest.param("ddp", marks=pytest.mark.thorough), "fsdp"])
@@ -93,6 +93,30 @@ def test_a_run_shrinks_and_grows_and_sees_each_sample_once(tmp_path):
     seen = [n for (step, size, _), samples in batches.items() if final[step]["size"] == size for n in samples]
     order = list(DistributedSampler(range(2048), 1, 0))
     assert sorted(seen[:2048]) == sorted(order[: len(seen)])
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("lost", [0, 1])
+def test_a_job_with_no_folder_says_that_it_would_start_over_and_that_it_does(tmp_path, lost):
+    flags = "--nnodes=1:2", f"--master-port={free_port()}", "--rdzv-conf=last_call_timeout=8"
+    with contextlib.ExitStack() as stack:
+
+        def node(rank):
+            launcher = endospore_run(1, *flags, f"--node-rank={rank}")
+            return stack.enter_context(Run(tmp_path, launcher, "--no-folder", faults=["0:forward:4:hold"]))
+
+        runs = [node(0), node(1)]
+        wait_for(lambda: all("would start from the beginning" in run.output for run in runs))
+        wait_for((tmp_path / "fault-0").exists)
+        runs[lost].process.kill()
+        wait_for(lambda: not is_alive(runs[0].trace("start", lost)[0]["pid"]))
+        if lost == 0:
+            node(0)
+        else:
+            (tmp_path / "go-0").touch()
+        survivor = runs[1 - lost].finish()
+    assert survivor.output.count("the job starts from the beginning") == 1
+    assert survivor.commits(0) == [1, 2, 3, *range(1, 13)]
 
 
 def test_a_launcher_with_other_flags_is_turned_away_and_a_lone_head_gives_up(tmp_path):

@@ -380,7 +380,8 @@ class Head:
             self._tell_placed(m.JobClosed())
         elif isinstance(event, kinds.StepEvent) and self._spares_are_due and not self._wanted:
             self._spares_are_due = False
-            self._tell_placed(m.Training(self._folder, self._coordinator.workers.allows_standby))
+            standby, saves = coordinator.workers.allows_standby, coordinator.schedule.has_folder
+            self._tell_placed(m.Training(self._folder, standby, saves))
         elif isinstance(event, kinds.StopEvent):
             self._tell_all(m.Stopping())
             reason = f"the workers did not stop within {self._config.grace_s:g} s (see --grace-period)"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from endospore.recovery.hostmem.placement import Placement
 from endospore.recovery.protocol.messages import Message
 
-VERSION = 5
+VERSION = 6
 
 
 class Outcome(Message, frozen=True):
@@ -124,6 +124,7 @@ class Training(Message, frozen=True):
 
     folder: str | None
     standby: bool  # Have spares run the script, up to its `job.standby()`.
+    saves: bool  # The job has a folder. Only a script's first job names it here.
 
 
 class JobClosed(Message, frozen=True):

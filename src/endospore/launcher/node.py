@@ -74,6 +74,7 @@ class Node:
         self._streams: dict[WorkerProcess, list[output.Stream]] = {}
         self._held: set[output.Stream] = set()  # Not read for now, since the console is full.
         self._clearing: m.Clear | None = None
+        self._has_unsavable_steps = False  # They are lost if the ranks are dealt out anew.
 
         self._placement_file, *self.slot_files = memories = [new_memory() for _ in range(1 + config.workers)]
         for descriptor in memories:
@@ -153,9 +154,10 @@ class Node:
                 self._clear(order)
                 if order.unplaced:
                     self.cancel_last_breath()
-            case m.Training(folder, standby):
+            case m.Training(folder, standby, saves):
                 self.folder, self._survivors = folder, set(self._workers if folder else ())
                 self._order_last_breath()
+                self._note_saving(saves=saves)
                 for local in self._workers if self._config.spares else ():
                     self._spares.renew(local, self._variables(None) if standby else None)
             case m.JobClosed():
@@ -208,6 +210,14 @@ class Node:
             LastBreathOrder(folder, self.slot_files, config.grace_s, config.exporter) if folder else None
         )
 
+    def _note_saving(self, *, saves: bool) -> None:
+        if not (saves or self._has_unsavable_steps) and len(self.placement.nodes) > 1:
+            output.remark(
+                "this job has no folder, so it would start from the beginning if it shrank or lost its head. "
+                "Give `Job` a folder that all nodes share."
+            )
+        self._has_unsavable_steps = not saves
+
     # The placement.
 
     def _place(self, assignment: m.Assignment) -> None:
@@ -221,6 +231,11 @@ class Node:
             self._slot_server.follow(placement, empty=is_new)
         if is_new:
             self.cancel_last_breath()
+            if self._has_unsavable_steps:
+                output.remark(
+                    "the job starts from the beginning: the nodes have changed, and it has no folder"
+                )
+            self._has_unsavable_steps = False
             self._spares.discard(idle_too=True)  # Their ranks are in their environment.
         if is_new and len(placement.nodes) > 1:
             self._fetch_slots()
