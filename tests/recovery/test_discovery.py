@@ -142,6 +142,15 @@ HABITS = {
             result.append((buffer.at, float(buffer.dones.sum())))
             buffer.dones[777 + n] = n > 3
     """,
+    "a library's helper that holds more than values": """
+        import logging, threading
+        helper = type("Ramp", (), {"__module__": "library", "__iter__": None})()
+        helper.at, helper.curve, helper.lock, helper.log = 0, abs, threading.Lock(), logging.getLogger("a")
+        result = []
+        for n in job.steps(5):
+            helper.at -= n
+            result.append(helper.curve(helper.at))
+    """,
     "generators that the loop makes": """
         made, result = None, []
         for n in job.steps(5):
@@ -317,6 +326,55 @@ def test_a_librarys_meter_is_followed_and_its_client_is_not():
             client.sent += 1
     """
     assert recorded(run(script).job) == {"meter.count"}
+
+
+def test_what_changes_out_of_reach_is_named_and_what_is_only_read_or_written_to_is_not():
+    moved = {
+        "itertools.cycle([1, 2])": "next({})",
+        "itertools.chain(range(2), range(9))": "next({})",
+        "itertools.islice(itertools.count(), 9)": "next({})",
+        "itertools.product(range(3), range(3))": "next({})",
+        "map(abs, range(9))": "next({})",
+        "iter(random.random, 2)": "next({})",
+        "np.random.SeedSequence(0)": "{}.spawn(1)",
+        "bytearray()": "{}.append(n)",
+        "[Native(0)]": "{}[0].at += 1",
+        "None": "{0} = {0} or Native(1)",
+    }
+    quiet = {
+        "itertools.cycle(range(2))": "{}",
+        "Native(2)": "{}.at",
+        "tqdm.tqdm(file=io.StringIO())": "{}.update()",
+        "logging.getLogger('a')": "{}.info('')",
+        "argparse.ArgumentParser()": "{}.parse_args([])",
+        "type('Tokenizer', (Native,), {'__module__': 'library', '__slots__': ()})(0)": "{}.at += 1",
+    }
+    uses = list((moved | quiet).items())
+    script = f"""
+        import io, logging, tqdm
+        class Native:
+            __module__, __slots__ = "library", ("at",)
+            def __init__(self, at):
+                self.at = at
+            def __reduce__(self):
+                return tuple, ([self.at],)
+        {"; ".join(f"v{index} = {made}" for index, (made, _) in enumerate(uses))}
+        for n in job.steps(2):
+            {"; ".join(use.format(f"v{index}") for index, (_, use) in enumerate(uses))}
+    """
+    named = {line.partition(":")[0].partition(".")[0] for line in run(script).job.state.lost()}
+    assert named == {f"v{index}" for index in range(len(moved))}
+
+
+def test_native_state_inside_a_value_that_comes_back_is_named_if_it_differs():
+    script = """
+        import fractions
+        pair = 0, 0
+        for n in job.steps(2):
+            pair = n + pair[0], fractions.Fraction(n, 3)
+    """
+    record = run(script).job.records[0, 2]
+    assert run(script, resume=((0, 2), record)).job.state.lost() == ["pair.Fraction: it cannot be put back"]
 
 
 def test_what_the_record_lacks_returns_to_its_first_value():

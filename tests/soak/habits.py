@@ -108,6 +108,9 @@ HABITS = {
         setup="rng, dice = np.random.default_rng(job.rank), random.Random(7)",
         before="x = x * float(rng.uniform(0.9, 1.1)) + dice.random() / 10",
     ),
+    "librarys_helper": Habit(
+        held=("sobol",), setup="sobol = torch.quasirandom.SobolEngine(8)", before="x = x + sobol.draw(1) / 10"
+    ),
     # Models.
     "dropout": Habit(layer="nn.Dropout(0.2)"),
     "batch_norm": Habit(needs=("small",), group="norm", layer="nn.BatchNorm1d(width)"),

@@ -29,14 +29,25 @@ from endospore.pytorch.state import generators
 from endospore.pytorch.state.dtensor import is_dtensor, local_tensor
 from endospore.pytorch.state.readback import Readback
 from endospore.pytorch.state.serialization import TooLargeError, pack, unpack
+from endospore.variables import hidden
 from endospore.variables.frames import UNBOUND
-from endospore.variables.values import SCALARS, Kind, attributes, is_generator, is_step, kind_of, set_part
+from endospore.variables.values import (
+    SCALARS,
+    Kind,
+    attributes,
+    is_generator,
+    is_native_state,
+    is_step,
+    kind_of,
+    set_part,
+)
 
 MOST_BYTES = 64 << 20
 FILLABLE = "items", "dict", "object", "tensor", "shard", "array", "generator"
 """The tags of values that can be decoded into a live object."""
 
 _INLINE_BYTES, _CHEAP_BYTES = 1 << 10, 64 << 10
+_MOST_NATIVES = 64
 _CONTAINERS = list, tuple, set, frozenset, deque, dict, OrderedDict, Counter, defaultdict
 _CLASSES = {cls.__name__: cls for cls in (*_CONTAINERS, Namespace, SimpleNamespace, int, float)}
 _CLOCKS: dict[str, Callable[[], Any]] = {"wall": time.time, "steady": time.perf_counter, "date": date.today}
@@ -113,6 +124,7 @@ class Encoder:
         self.readback: Readback | None = None
         self.is_complete, self._is_lasting = True, False
         self._checksums: dict[int, _Checksum] = {}
+        self._natives: dict[int, tuple[Any, int | None]] = {}  # By id: a small object, and its checksum.
 
     def encode(
         self,
@@ -166,7 +178,16 @@ class Encoder:
             return ["generator", _generator_recipe(value), generators.get_state(value)]
         if kind is Kind.STATEFUL:
             raise UnsupportedValueError(f"it holds a {cls.__name__} that was made inside the loop")
+        if is_native_state(cls) and id(value) not in self.skip:
+            return ["live", cls.__name__, self._native_checksum(value)]
         return ["live"]
+
+    def _native_checksum(self, value: Any) -> int | None:
+        if self.thorough or id(value) not in self._natives:
+            self._natives = self._natives if len(self._natives) < _MOST_NATIVES else {}
+            checksum = hidden.checksum(value)
+            self._natives[id(value)] = None if checksum is None else value, checksum
+        return self._natives[id(value)][1]
 
     def _items(self, values: Any) -> list[Any]:
         if len(values) > MOST_BYTES // 8:
@@ -299,10 +320,15 @@ def _memory(array: Any) -> memoryview:
 
 
 class Decoder:
-    """`classes` are the script's own, by name. Any other class must be that of the live value."""
+    """`classes` are the script's own, by name. Any other class must be that of the live value.
+
+    Attributes:
+        unmatched: The classes of the objects with native state for which a different live one had to do.
+    """
 
     def __init__(self, classes: Mapping[str, type] | None = None) -> None:
         self._classes = {**(classes or {}), **_CLASSES}
+        self.unmatched: list[str] = []
 
     def decode(self, tree: Any, live: Any = UNBOUND, *, in_place: bool = False) -> Any:
         """With `in_place`, fill and return `live` if it can hold the value. What is inside is made anew."""
@@ -384,7 +410,9 @@ class Decoder:
                 return vars(self._class(name, live))["_member_map_"][member]
             case ["number", array]:
                 return self.decode(array)[()]
-            case ["live"]:
+            case ["live", *native]:
+                if native and native != [type(live).__name__, hidden.checksum(live)]:
+                    self.unmatched.append(native[0])
                 return None if live is UNBOUND else live
             case [tag, *arguments]:
                 return _MAKERS[tag](*arguments)

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
 import functools
+import itertools
 import random
+import re
 import sys
 import zlib
 from argparse import Namespace
-from collections import UserDict, deque
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import is_dataclass
 from datetime import date, timedelta
+from decimal import Decimal
 from enum import Enum, auto
+from fractions import Fraction
 from pathlib import PurePath
 from types import (
     BuiltinFunctionType,
@@ -50,8 +55,28 @@ _CONSTANTS = (
     PurePath,
     Enum,
 )
-_HOLDERS = Namespace, SimpleNamespace, UserDict
-_HANDLE_METHODS = "close", "flush", "write", "__enter__", "__iter__", "__del__"
+_HOLDERS = Namespace, SimpleNamespace, UserDict, UserList, torch.quasirandom.SobolEngine
+_HANDLE_METHODS = "close", "flush", "write", "__enter__", "__del__"
+_LOADER_NAME = re.compile("data|loader|sampler|stream", re.IGNORECASE)
+_SERVICE_NAME = re.compile(
+    "(Logger|Writer|Handler|Reporter|Bar|Progress|Table|Client|Api|Session|Profiler|Tokenizer(Base)?)$"
+    "|^ProcessorMixin$"
+)
+_SERVICE_PACKAGES = frozenset(
+    (
+        "accelerate",
+        "lightning",
+        "lightning_fabric",
+        "pytorch_lightning",
+        "matplotlib",
+        "plotly",
+        "rich",
+        "wandb",
+    )
+)
+_OUTSIDE = frozenset(("threading", "queue", "concurrent", "asyncio", "multiprocessing", "ctypes"))
+_NATIVE_STATE = array.array, bytearray, ChainMap, Decimal, Fraction, np.random.SeedSequence
+_MOST_OBJECTS = 256  # A library's object that leads to more is a framework, and no helper.
 _REMOTE = "multiprocessing", "subprocess", "socket", "ctypes"  # Their objects stand for state elsewhere.
 
 
@@ -81,14 +106,12 @@ def kind_of(cls: type) -> Kind:
     if issubclass(cls, torch.Tensor | np.ndarray):
         return Kind.ARRAY
     package = str(cls.__module__).partition(".")[0]
-    if issubclass(cls, DataLoader | Dataset | Sampler | random.SystemRandom | type) or package == "datasets":
+    if _is_data_source(cls) or issubclass(cls, random.SystemRandom | type) or package == "pandas":
         return Kind.HANDLE
     if hasattr(cls, "__next__"):
         return Kind.HANDLE if hasattr(cls, "write") or package == "endospore" else Kind.ITERATOR
     if issubclass(cls, _GENERATORS) or (hasattr(cls, "state_dict") and hasattr(cls, "load_state_dict")):
-        is_loader = hasattr(cls, "__iter__") and not issubclass(cls, nn.Module | Optimizer)
-        is_loader &= any(word in cls.__name__.lower() for word in ("data", "loader", "sampler", "stream"))
-        return Kind.HANDLE if is_loader else Kind.STATEFUL
+        return Kind.HANDLE if _is_loader(cls) else Kind.STATEFUL
     if issubclass(cls, dict | list | tuple | deque | set | frozenset):
         return Kind.CONTAINER
     if cls in (FunctionType, MethodType, functools.partial):
@@ -99,17 +122,62 @@ def kind_of(cls: type) -> Kind:
         return Kind.RECORD
     if is_environment(cls) or _has_methods(cls, "sample", "contains", "seed"):  # Or one of its spaces.
         return Kind.RECORD
-    foreign, packages = [base for base in cls.__mro__[:-1] if not is_own_class(base)], _packages(cls)
+    if not (packages := _packages(cls)):
+        return Kind.RECORD
     if packages & {"torch", "numpy", *sys.stdlib_module_names}:
         return Kind.HANDLE
-    is_handle = any(hasattr(base, name) for base in foreign for name in _HANDLE_METHODS)
-    return Kind.HANDLE if is_handle or (packages and not cls.__dictoffset__) else Kind.RECORD
+    is_readable = cls.__dictoffset__ and not (hasattr(cls, "__iter__") and _has_native_base(cls))
+    is_readable = is_readable and not any(base.__module__ == "collections.abc" for base in cls.__mro__)
+    return Kind.RECORD if is_readable and not (_is_resource(cls) or _is_loader(cls)) else Kind.HANDLE
+
+
+def _is_data_source(cls: type) -> bool:
+    return issubclass(cls, DataLoader | Dataset | Sampler) or str(cls.__module__).startswith("datasets.")
+
+
+def _is_loader(cls: type) -> bool:
+    is_iterable = hasattr(cls, "__iter__") and not issubclass(cls, nn.Module | Optimizer)
+    return is_iterable and bool(_LOADER_NAME.search(cls.__name__))
+
+
+def _has_native_base(cls: type) -> bool:
+    return type(cls.__new__) is BuiltinFunctionType and cls.__new__ is not object.__new__
+
+
+@_by_class
+def _is_resource(cls: type) -> bool:
+    """Whether it stands for something outside, as a file, a connection or a thread does."""
+    has_methods = any(hasattr(base, name) for base in _foreign_bases(cls) for name in _HANDLE_METHODS)
+    return has_methods or not _packages(cls).isdisjoint(_OUTSIDE)
+
+
+@_by_class
+def is_service(cls: type) -> bool:
+    """Whether it is a library's logger, client or the like, whose changes are no part of the training."""
+    is_named = any(_SERVICE_NAME.search(base.__name__) for base in _foreign_bases(cls))
+    return is_named or _is_resource(cls) or not _packages(cls).isdisjoint(_SERVICE_PACKAGES)
+
+
+@_by_class
+def is_native_state(cls: type) -> bool:
+    """Whether it is a value or a library's helper whose state no attributes show, as a data frame is."""
+    if kind_of(cls) is not Kind.HANDLE or is_service(cls) or _is_data_source(cls) or issubclass(cls, type):
+        return False
+    packages = _packages(cls)
+    if issubclass(cls, _NATIVE_STATE) or "pandas" in packages:
+        return True
+    is_inert = packages <= sys.stdlib_module_names or not packages.isdisjoint(("torch", "numpy", "endospore"))
+    return not (is_inert or _is_loader(cls))
+
+
+def _foreign_bases(cls: type) -> list[type]:
+    bases = (base for base in cls.__mro__[:-1] if not is_own_class(base))
+    return [base for base in bases if base.__module__ not in ("abc", "typing", "collections.abc")]
 
 
 def _packages(cls: type) -> set[str]:
     """The libraries that a class or its bases come from."""
-    foreign = [base for base in cls.__mro__[:-1] if not is_own_class(base)]
-    return {str(base.__module__).partition(".")[0] for base in foreign} - {"abc", "typing"}
+    return {str(base.__module__).partition(".")[0] for base in _foreign_bases(cls)}
 
 
 def _has_methods(cls: type, *names: str) -> bool:
@@ -131,8 +199,7 @@ def hides_state(value: Any) -> bool:
     cls = type(value)
     kind, packages = kind_of(cls), _packages(cls)
     if kind is Kind.RECORD:
-        is_native = type(cls.__new__) is BuiltinFunctionType and cls.__new__ is not object.__new__
-        return (is_native and not issubclass(cls, _HOLDERS)) or is_opaque(value)
+        return (_has_native_base(cls) and not issubclass(cls, _HOLDERS)) or is_opaque(value)
     if kind is not Kind.HANDLE or value is UNBOUND or issubclass(cls, type):
         return False
     is_inert = packages <= {"torch", "numpy", "endospore", *sys.stdlib_module_names}
@@ -186,11 +253,22 @@ def has_parts(value: Any) -> bool:
     return not SCALARS.issuperset(map(type, value))
 
 
-def is_opaque(value: Any, depth: int = 0) -> bool:
-    """Whether it is a library's object that holds more than values, as a client does and no meter or buffer.
+def is_opaque(value: Any) -> bool:
+    """Whether it is a library's object that is left alone, as a client is and no meter or buffer.
 
-    Random generators count as values, and so do other objects that are not opaque.
+    Such an object holds more than values. It is a service, holds a resource, or leads to many objects.
     """
+    if not _holds_more_than_values(value):
+        return False
+    held = map(type, attributes(value).values())
+    # A lock only shows that a helper is thread-safe.
+    is_connected = any(
+        kind_of(c) is Kind.HANDLE and c.__module__ != "_thread" and _is_resource(c) for c in held
+    )
+    return is_connected or is_service(type(value)) or _leads_to_many(value)
+
+
+def _holds_more_than_values(value: Any, depth: int = 0) -> bool:
     cls = type(value)
     if kind_of(cls) is not Kind.RECORD or is_own_class(cls) or is_dataclass(cls) or issubclass(cls, _HOLDERS):
         return False
@@ -200,9 +278,20 @@ def is_opaque(value: Any, depth: int = 0) -> bool:
 def _is_value(part: Any, depth: int) -> bool:
     kind = kind_of(type(part))
     if kind is Kind.RECORD:
-        return depth < 2 and not is_opaque(part, depth + 1)
+        return depth < 2 and not _holds_more_than_values(part, depth + 1)
     is_plain = kind in (Kind.CONSTANT, Kind.ARRAY, Kind.CONTAINER)
     return is_plain or is_generator(part) or issubclass(type(part), np.dtype)
+
+
+def _leads_to_many(value: Any) -> bool:
+    waiting, seen = [value], {id(value)}
+    while waiting and len(seen) <= _MOST_OBJECTS:
+        for part in itertools.islice(parts(waiting.pop()).values(), _KEYS):
+            kind = kind_of(type(part))
+            if id(part) not in seen and (kind is Kind.RECORD or (kind is Kind.CONTAINER and has_parts(part))):
+                seen.add(id(part))
+                waiting.append(part)
+    return bool(waiting)
 
 
 def set_part(owner: Any, key: Any, value: Any) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import operator
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -15,9 +14,9 @@ import numpy as np
 import torch
 
 from endospore.pytorch.state.serialization import TooLargeError
-from endospore.variables import encoding
+from endospore.variables import encoding, hidden
 from endospore.variables.encoding import Decoder, Encoder, dumps, loads
-from endospore.variables.frames import UNBOUND, generator_position
+from endospore.variables.frames import UNBOUND
 from endospore.variables.lists import ListPacker, read_tree
 from endospore.variables.values import (
     DEPTH,
@@ -27,6 +26,7 @@ from endospore.variables.values import (
     hides_state,
     is_environment,
     is_generator,
+    is_native_state,
     is_opaque,
     is_step,
     kind_of,
@@ -78,6 +78,9 @@ class Context:
         kind = kind_of(type(value))
         return Kind.ARRAY if kind is Kind.STATEFUL and is_generator(value) else kind
 
+    def is_native(self, value: Any) -> bool:
+        return is_native_state(type(value)) and id(value) not in self.skip
+
     def finish_pass(self) -> None:
         for action in self.later:
             action()
@@ -107,6 +110,7 @@ class Watch:
         self._initial: Callable[[Any], Any] | None = None  # Fills an object with the baseline.
         self._is_data = False  # Its first value was too large or odd for more than an outline.
         self._is_opaque = False
+        self._native: int | None = None  # The first value's checksum, if that has state in native code.
         self._outline: object = None  # If a fingerprint is costly, a cheap sign of change.
         self._fingerprint: object = None
         self._entry = b""
@@ -184,6 +188,8 @@ class Watch:
                 new = context.decoder.decode(tree, self._origin if in_place else value, in_place=in_place)
                 self._clock = (new, tree[1] if tag == "clock" else None) if type(new) is float else None
                 self._origin = new if in_place else self._origin
+                while context.decoder.unmatched:
+                    context.lost[f"{self.path}.{context.decoder.unmatched.pop()}"] = "it cannot be put back"
             elif self._is_changed or self._is_rebound:
                 new = self._origin if self._children is not None else self._reverted()
                 self._is_changed = self._is_rebound = self._is_whole = False
@@ -202,6 +208,7 @@ class Watch:
 
     def _adopt(self, value: Any, kind: Kind, is_owned: bool) -> None:
         context, self._origin = self._context, value
+        self._native = hidden.checksum(value) if context.is_native(value) else None
         if not self._is_changed and (self._is_data or kind is Kind.ITERATOR):
             self._baseline, self._is_data = None, False  # It only stood for an object that is gone.
         if self._baseline is not None:
@@ -363,11 +370,13 @@ class Watch:
         self._is_rebound |= self._children is not None
         if kind is Kind.ITERATOR:
             is_the_loop = isinstance(value, GeneratorType) and value.gi_running
-            is_left_over = value is not self._origin and _is_spent(value)
+            is_left_over = value is not self._origin and hidden.is_spent(value)
             is_moved = value is not self._origin or fingerprint != self._baseline
             if is_moved and not (is_the_loop or is_left_over):
                 self.settled = value
                 raise ValueError("it is an iterator that the loop takes items from")
+        elif self._context.is_native(value):
+            self._look_at_native(value)
         elif fingerprint == _LIVE or (fingerprint == self._baseline and not self._is_changed):
             self.settled = _NOTHING if is_step(type(value)) else value
         else:
@@ -377,10 +386,20 @@ class Watch:
             if type(value) is int or (type(value) is float and self._clock and not self._clock[1]):
                 self._number = type(value)
 
+    def _look_at_native(self, value: Any) -> None:
+        is_first = value is self._origin
+        if is_first and self._native is None:
+            self.settled = value
+        elif (self._context.careful or not is_first) and (
+            self._native is None or hidden.checksum(value) != self._native
+        ):
+            self.settled = value
+            raise ValueError(f"the loop changes this {type(value).__name__}, whose state cannot be put back")
+
     def _plain_fingerprint(self, value: Any, kind: Kind) -> Any:
         if kind is Kind.CONSTANT or value is UNBOUND:
             return self._context.encoder.encode(value)
-        return [_position(value)] if kind is Kind.ITERATOR else _LIVE
+        return [hidden.position(value)] if kind is Kind.ITERATOR else _LIVE
 
     def _clock_of(self, value: float) -> str | None:
         """The steady clock's readings look like any number, so each value so far must have been one."""
@@ -437,23 +456,3 @@ def _outline(value: Any) -> object:
     if isinstance(value, np.ndarray) and value.dtype.kind not in "OV" and value.flags.writeable:
         return id(value), encoding.sample_of(value).tobytes()
     return len(value) if kind_of(type(value)) is Kind.CONTAINER else (id(value), encoding.version_of(value))
-
-
-def _is_spent(iterator: Any) -> bool:
-    """Whether it is known to have no more items."""
-    if type(iterator) is zip:
-        return any(map(_is_spent, iterator.__reduce__()[1]))
-    return type(iterator).__module__ == "builtins" and operator.length_hint(iterator, 1) == 0
-
-
-def _position(iterator: Any) -> object:
-    """How far an iterator has come, where it shows."""
-    if isinstance(iterator, GeneratorType):
-        return generator_position(iterator)
-    if isinstance(iterator, itertools.count):
-        return repr(iterator)
-    if isinstance(iterator, enumerate | zip):
-        return [part if type(part) is int else _position(part) for part in iterator.__reduce__()[1]]
-    if type(iterator).__module__ == "builtins":
-        return operator.length_hint(iterator)
-    return [part for part in getattr(iterator, "__dict__", {}).values() if type(part) is int]
