@@ -242,6 +242,39 @@ def test_optimizer_state_of_a_tensor_subclass_resumes(tmp_path):
     assert train(tmp_path, 6, kind=Momentum)[1] == train(None, 6, kind=Momentum)[1]
 
 
+class Curve(lrs.LRScheduler):
+    """Its `state_dict` has a function in it."""
+
+    def __init__(self, optimizer):
+        self.rate = lambda step: 0.1 / (1 + step)
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return [self.rate(self.last_epoch)]
+
+
+@pytest.mark.parametrize("schedule", [Curve, lambda o: lrs.SequentialLR(o, [lrs.LinearLR(o), Curve(o)], [1])])
+def test_a_found_object_whose_state_cannot_be_stored_comes_back_by_its_attributes(tmp_path, caplog, schedule):
+    train(tmp_path, 3, schedule)
+    assert train(tmp_path, 6, schedule)[1] == train(None, 6, schedule)[1]
+    assert "not exact" not in caplog.text
+
+
+def test_a_trained_module_that_cannot_be_stored_makes_a_resume_not_exact(tmp_path, caplog):
+    class Odd(nn.Linear):
+        def get_extra_state(self):
+            return sys.stdout
+
+    for total in (1, 2):
+        with es.Job(tmp_path) as job:
+            model = Odd(4, 1)
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            for step in job.steps(DATA, total=total):
+                with step:
+                    update(model, optimizer, step.batch)
+    assert "not exact: model: " in caplog.text
+
+
 @pytest.mark.parametrize("is_protected", [True, False])
 def test_what_cannot_be_saved_is_refused_after_one_step_unless_it_was_only_found(
     tmp_path, caplog, is_protected

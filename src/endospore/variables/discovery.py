@@ -7,7 +7,7 @@ import functools
 import random
 import re
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import FrameType
 from typing import Any
 
@@ -48,6 +48,7 @@ class FoundState:
         self._watches: dict[str, Watch] = {}
         self._bound: list[tuple[Scope, list[tuple[str, Watch]]]] = []
         self._names: dict[str, tuple[str, int]] = {}  # The path and the id that each name was given to.
+        self._unstored: dict[int, Scope] = {}  # By the id of an object's attributes.
         self._unpacked: list[str] = []
         self._at_entry: dict[str, bytes] = {}
         self._passes = 0
@@ -66,10 +67,13 @@ class FoundState:
         """Set `followed`, from the next loop on."""
         self.followed, self._attributes = dict(objects), {name: vars(o) for name, o in objects.items()}
 
-    def enter_loop(self, known: Iterable[object]) -> dict[str, Any]:
+    def enter_loop(
+        self, known: Iterable[object], can_store: Callable[[str, Any], bool] = lambda *_: True
+    ) -> dict[str, Any]:
         """Bind to the script's frames until the next call, and return its objects with a state, by name.
 
-        The `known` objects and their parts are left out. No `state_dict` is called.
+        The `known` objects and their parts are left out. So are those that fail `can_store`, whose
+        attributes count as variables unless they are modules or optimizers. No `state_dict` is called.
         """
         context, stack, since = self._context, Stack(), self._context.since
         if self.followed:
@@ -78,8 +82,7 @@ class FoundState:
         context.skip.clear()
         context.skip.update((id(value), value) for value in self.followed.values())
         context.skip.update((id(part), part) for part in with_parts([*known, *_global_generators()]))
-        found = self._find(stack)
-        context.skip.update((id(part), part) for part in with_parts(found.values()))
+        found = self._find(stack, can_store)
         context.place, self._unpacked = hash(stack.place), stack.unpacked
         classes = [
             v for scope in stack.scopes[::-1] for v in scope.read().values() if issubclass(type(v), type)
@@ -207,16 +210,28 @@ class FoundState:
     def _is_ignored(self, path: str) -> bool:
         return any(f"{path}.".startswith(f"{name}.") for name in self._context.ignored)
 
-    def _find(self, stack: Stack) -> dict[str, Any]:
+    def _find(self, stack: Stack, can_store: Callable[[str, Any], bool]) -> dict[str, Any]:
+        """Adds a scope to the `stack` for each object whose attributes stand in for its state."""
         variables = [item for scope in stack.scopes for item in scope.live_values().items()]
         found: dict[str, Any] = {}
-        skip = self._context.skip
-        for path, value in stateful_objects(variables, skip).items():
-            name = self._name(path, value, found)
-            if self._is_ignored(path.rstrip("'")) or name in self._context.ignored:
+        skip, before, self._unstored = self._context.skip, self._unstored, {}
+        while variables:
+            reached, variables = stateful_objects(variables, skip), []
+            for path, value in reached.items():
+                name = self._name(path, value, found)
                 skip.update((id(part), part) for part in with_parts([value]))
-            else:
-                found[name] = value
+                if self._is_ignored(path.rstrip("'")) or name in self._context.ignored:
+                    continue
+                if can_store(name, value):
+                    found[name] = value
+                elif type(value).__dictoffset__ and not isinstance(
+                    value, nn.Module | Optimizer | torch.Tensor
+                ):
+                    scope = before.get(id(vars(value))) or Scope("attributes", {name: vars(value)})
+                    scope.live.update(scope.read())
+                    self._unstored[id(vars(value))] = scope
+                    variables.append((name, vars(value)))
+        stack.scopes += self._unstored.values()
         return found
 
     def _name(self, path: str, value: Any, taken: Mapping[str, Any]) -> str:

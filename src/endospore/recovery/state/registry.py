@@ -122,13 +122,13 @@ class Registry:
 
     def enter_loop(self, known: Iterable[object]) -> None:
         """Find the state that the script's code can reach from here, and sort all of it."""
-        found = self.found.enter_loop([self._job, *known, *self.known, *self.protected.values()])
-        for index, state in enumerate(self.wrappers.hook_states()):
-            found[f"ddp_hook_{index}"] = attribute_state(state)
+        known = [self._job, *known, *self.known, *self.protected.values()]
+        found = self.found.enter_loop(known, self._can_store)
+        for index, state in enumerate(map(attribute_state, self.wrappers.hook_states())):
+            found |= {name: state} if self._can_store(name := f"ddp_hook_{index}", state) else {}
         self.objects = dict(self.protected)
         for name, value in found.items():
-            if self._can_store(name, value):
-                self.objects[f"{name}_found" if name in (*self.protected, JOB_KEY) else name] = value
+            self.objects[f"{name}_found" if name in (*self.protected, JOB_KEY) else name] = value
         training.reshard(self.objects.values())
         self.objects = {
             name: optimizers.opened(libraries.with_state(value)) for name, value in self.objects.items()
@@ -241,10 +241,12 @@ class Registry:
                 try:
                     self._capture({name: self.objects[name]})
                 except Exception as error:
-                    value = self.objects.pop(name)
-                    self._unsavable[id(value)] = value, f"{name}: {error}"
-                    _log.warning("endospore: a fault or a resume will lose %s: %s", name, error)
+                    self._give_up(name, self.objects.pop(name), error)
             self._sort_all()
+
+    def _give_up(self, name: str, value: Any, error: Exception) -> None:
+        self._unsavable[id(value)] = value, f"{name}: {error}"
+        _log.warning("endospore: a fault or a resume will lose %s: %s", name, error)
 
     def prepare(self, entries: Mapping[str, bytes]) -> None:
         """Forget the step that was cut short, and make room for the bulk state that goes with `entries`."""
@@ -432,7 +434,10 @@ class Registry:
         try:
             self._capture({name: value})
         except Exception as error:  # Found state never stops a script.
-            _log.debug("%s is left alone: %s", name, error)
+            _log.debug("%s cannot be stored: %s", name, error)
+            parameters = value.parameters() if isinstance(value, nn.Module) else ()
+            if isinstance(value, Optimizer) or any(parameter.requires_grad for parameter in parameters):
+                self._give_up(name, value, error)
             return False
         return True
 
