@@ -7,10 +7,13 @@ import random
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+from msgspec.structs import replace
+from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, IterableDataset
 
 from endospore.pytorch.data.carried import LoaderStates
+from endospore.pytorch.data.dealing import Seen, Share, deal, seen_by_all
 from endospore.pytorch.state import generators
+from endospore.recovery.runtime.cursor import for_another_world_size
 from endospore.recovery.runtime.data_position import BatchSource, Cursor
 
 
@@ -72,6 +75,11 @@ def feed_of(loader):
     return BatchSource(loader, Cursor(), accumulate=1, seeking=contextlib.nullcontext)
 
 
+def counted(position, ranks):
+    """As for a dataset too large to have its samples noted."""
+    return for_another_world_size([replace(Cursor.decode(position), seen=None).encode()] * ranks)
+
+
 def drain(feed, position, places=None):
     """The rest of the batches, with a draw after each as a step's dropout would make."""
     found = []
@@ -121,7 +129,7 @@ def test_another_world_size_finishes_the_epoch_with_each_sample_once(before, aft
             taken = first.take(position)
             samples, position = samples + taken.batches[0].tolist(), taken.after
     for rank in range(after):
-        rest = drain(feed(after, rank), Cursor.decode(position).for_another_world_size().encode())
+        rest = drain(feed(after, rank), counted(position, before))
         samples += itertools.islice(
             (sample for batch, _ in rest for sample in batch), (48 - 6 * before) // after
         )
@@ -129,12 +137,46 @@ def test_another_world_size_finishes_the_epoch_with_each_sample_once(before, aft
 
 
 @pytest.mark.parametrize("batching", [{"batch_size": 5}, {"batch_sampler": [range(20), range(20, 48)]}])
-def test_a_lone_process_with_a_plain_loader_goes_on_from_where_ranks_were(batching, caplog):
-    ranks = feed_of(DataLoader(range(48), 3, sampler=DistributedSampler(range(48), 4, 0, shuffle=False)))
-    position = Cursor.decode(ranks.take(ranks.first).after).for_another_world_size().encode()
+def test_a_lone_process_with_a_plain_loader_goes_on_from_where_ranks_were(batching):
+    ranks = [
+        feed_of(DataLoader(range(48), 3, sampler=DistributedSampler(range(48), 4, rank, False)))
+        for rank in range(4)
+    ]
+    position = for_another_world_size([feed.take(feed.first).after for feed in ranks])
     rest = drain(feed_of(DataLoader(range(48), **batching)), position)
     assert [sample for batch, _ in rest for sample in batch][:37] == [*range(12, 48), 0]
-    assert "may be repeated or missed" in caplog.text
+
+
+def test_a_count_that_another_sampler_cannot_follow_begins_the_epoch_again(caplog):
+    ranks = feed_of(DataLoader(range(48), 3, sampler=DistributedSampler(range(48), 4, 0)))
+    rest = drain(feed_of(DataLoader(range(48), 48)), counted(ranks.take(ranks.first).after, 4))
+    assert [batch for batch, _ in rest] == [[*range(48)]] * 3 and "epoch 0 begins again" in caplog.text
+
+
+def test_seen_samples_take_no_more_room_than_a_bit_for_each():
+    order, seen = torch.randperm(100_000)[:60_000], Seen()
+    for batch in order.split(500):
+        seen = seen.plus([batch.tolist()], 100_000)
+        assert len(seen.listed) + len(seen.bits) <= 100_000 // 8 + 4096
+    assert np.flatnonzero(np.unpackbits(seen.packed(100_000))).tolist() == sorted(order.tolist())
+    assert seen.plus([[(1, 224)]], 100_000) is seen.plus([[100_000]], 100_000) is None
+
+
+@pytest.mark.parametrize(
+    ("order", "options", "expected"),
+    [
+        ([*range(10)], {}, [[[3, 5], [7, 9]], [[4, 6], [8, 3]]]),
+        ([*range(10)], {"drop_last": True}, [[[3, 5]], [[4, 6]]]),
+        ([*range(10)], {"batch_size": None}, [[[3], [6], [8]], [[4], [5, 7], [9]]]),
+        ([0, 1] * 6, {}, [[[1, 1], [1, 1], [1]], [[0, 0], [0, 0], [1]]]),
+    ],
+    ids=["padded", "dropped", "batches kept", "repeats"],
+)
+def test_the_rest_is_dealt_out_in_equal_parts(order, options, expected):
+    shares = [Share.of(BatchSampler(order[rank::2], 2, False), 10) for rank in range(2)]
+    seen = seen_by_all([Seen().plus([[0, 1, 2]], 10)] * 2, 10)
+    options = {"batch_size": 2, "drop_last": False, "by_batch": False} | options
+    assert [deal(shares, rank, seen, 10, **options) for rank in range(2)] == expected
 
 
 def test_a_return_to_before_a_loaders_first_pass_takes_back_what_it_drew():

@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from endospore.pytorch.state import generators
 from endospore.recovery.runtime.data_position import BatchSource, Cursor
+from tests.recovery.test_data_position import counted
 
 SAMPLES, EPOCHS = 53, 2
 
@@ -130,7 +131,7 @@ def test_another_world_size_or_batch_size_finishes_the_epoch_with_each_sample_on
 
     (first, position), (second, _) = (take(rank, 2, 2, most=6) for rank in range(2))
     if ranks != 2:
-        position = Cursor.decode(position).for_another_world_size().encode()
+        position = counted(position, 2)
     rest = [sample for rank in range(ranks) for sample in take(rank, ranks, batch_size, position)[0]]
     assert sorted(first + second + rest) == list(range(42))
 
@@ -154,6 +155,6 @@ def test_an_epoch_goes_on_between_one_rank_and_several_with_each_sample_once(siz
     for left, ranks in zip(reversed(range(len(sizes))), sizes, strict=True):
         shares = [take(rank, ranks, position, 4 if left else 100) for rank in range(ranks)]
         samples += [sample for found, _ in shares for sample in found]
-        position = Cursor.decode(shares[0][1]).for_another_world_size().encode()
+        position = counted(shares[0][1], ranks)
     assert sorted(samples) == list(range(48))
-    assert "cannot be carried over" not in caplog.text
+    assert "begins again" not in caplog.text

@@ -23,17 +23,23 @@ from endospore.pytorch.comm.group import syncing_weights
 from endospore.pytorch.data import loaders
 from endospore.pytorch.state.dtensor import is_dtensor
 from endospore.pytorch.state.serialization import pack, unpack
+from endospore.train import custom_samplers
 
 _log = logging.getLogger("endospore")
 
 
 @dataclass(frozen=True)
 class DataParallelRanks:
-    """This worker's rank, the world size and the device for collectives. Every rank calls each method."""
+    """This worker's rank, the world size and the device for collectives. Every rank calls each method.
+
+    Attributes:
+        split_model: The ranks compute one model together, as under tensor parallelism, on the same batches.
+    """
 
     rank: int
     size: int
     device: torch.device
+    split_model: bool = False
 
     def sum(self, values: Sequence[float]) -> list[float]:
         if self.size == 1:
@@ -49,17 +55,13 @@ class DataParallelRanks:
         return [unpack(part) for part in all_gather_bytes(pack(value), self.device)]
 
     def training_share(self, loader: Iterable[Any]) -> Iterable[Any]:
-        """A copy of a stock `DataLoader` that gives this rank's share. Any other is returned unchanged."""
+        """A copy of a `DataLoader` that gives this rank's share, or the loader if it does so already."""
         sampler = _plain_sampler(loader)
         if self.size == 1 or isinstance(sampler, data.DistributedSampler):
             return loader
         samples = _samples_of(sampler)
         if samples is None and type(sampler) not in (data.WeightedRandomSampler, data.RandomSampler):
-            if self.rank == 0:
-                _log.warning(
-                    "endospore: this loader cannot be dealt out, so each rank uses all that it gives."
-                )
-            return loader
+            return self._custom_share(loader)
         assert isinstance(loader, data.DataLoader)
         shuffle = type(sampler) is not data.SequentialSampler
         distributed: data.Sampler[int]
@@ -70,9 +72,21 @@ class DataParallelRanks:
         else:
             distributed = _DistributedSubsetSampler(samples, self.size, self.rank, shuffle)
         batches: Any = loader.batch_sampler
-        return loaders.with_batch_sampler(
+        return loaders.with_index_sampler(
             loader, data.BatchSampler(distributed, batches.batch_size, batches.drop_last)
         )
+
+    def _custom_share(self, loader: Iterable[Any]) -> Iterable[Any]:
+        if self._all_have_the_same(loader):
+            return custom_samplers.share_of(loader, self.rank, self.size, self.gather)
+        if self.rank == 0 and not loaders.is_indexed(loader):
+            _log.warning(
+                "endospore: this loader has no sampler to deal out, so it counts as one rank's share."
+            )
+        return loader
+
+    def _all_have_the_same(self, loader: Iterable[Any]) -> bool:
+        return not self.split_model and custom_samplers.gives_all_ranks_the_same(loader, self.gather)
 
     def evaluation_share(self, loader: Iterable[Any]) -> Iterator[tuple[int | None, Any]]:
         """Yield this rank's batches, each with its index among all ranks'. Each sample is evaluated once.
@@ -84,16 +98,21 @@ class DataParallelRanks:
             yield from enumerate(loader)
             return
         sampler = _plain_sampler(loader)
-        if (samples := _samples_of(sampler)) is None:
+        own: Any = loader
+        share, shares = self.rank, self.size
+        if (samples := _samples_of(sampler)) is not None:
+            # With tensor parallelism, several ranks take the same share.
+            share, shares = getattr(sampler, "rank", share), getattr(sampler, "num_replicas", shares)
+            batches = list(
+                data.BatchSampler(samples, own.batch_sampler.batch_size, own.batch_sampler.drop_last)
+            )
+        elif self._all_have_the_same(loader):
+            batches = self.gather(None if self.rank else list(loaders.index_sampler(own)))[0]
+        else:
             yield from self._in_lockstep(loader)
             return
-        assert isinstance(loader, data.DataLoader)
-        # With tensor parallelism, several ranks take the same share.
-        share, shares = getattr(sampler, "rank", self.rank), getattr(sampler, "num_replicas", self.size)
-        own: Any = loader.batch_sampler
-        batches = list(data.BatchSampler(samples, own.batch_size, own.drop_last))
         places = range(share, len(batches) + -len(batches) % shares, shares)
-        mine = loaders.with_batch_sampler(loader, [batches[place % len(batches)] for place in places])
+        mine = loaders.with_index_sampler(own, [batches[place % len(batches)] for place in places])
         for place, batch in zip(places, mine, strict=True):
             yield place if place < len(batches) else None, batch
 
@@ -151,6 +170,15 @@ def _samples_of(sampler: Any) -> Any:
 
 def is_sharded(model: nn.Module) -> bool:
     return any(map(is_dtensor, model.parameters()))
+
+
+def is_split(model: nn.Module) -> bool:
+    """Whether it is sharded, and not by FSDP2 or for DDP, whose ranks each take batches of their own."""
+    from torch.distributed.fsdp import FSDPModule
+
+    return is_sharded(model) and not any(
+        isinstance(m, FSDPModule | DistributedDataParallel) for m in model.modules()
+    )
 
 
 def is_parallel(model: nn.Module) -> bool:

@@ -305,7 +305,8 @@ class Trainer:
         if self._prepared and self._prepared[0] is group:
             return self._prepared[1]
         device, forward = self._choose_device(job), self.model
-        ranks = DataParallelRanks(self.rank, self.world_size, job.device if job else device)
+        is_split = bool(group) and parallelism.is_split(self.model)
+        ranks = DataParallelRanks(self.rank, self.world_size, job.device if job else device, is_split)
         if isinstance(loss_fn := self._update.objective.loss_fn, nn.Module):
             loss_fn.to(device)
         if not parallelism.is_parallel(self.model):

@@ -22,6 +22,7 @@ from endospore.pytorch.state import libraries
 from endospore.pytorch.state.modules import unwrapped
 from endospore.pytorch.state.readback import Readback
 from endospore.pytorch.state.serialization import TooLargeError
+from endospore.variables import counters
 from endospore.variables.encoding import Decoder, Encoder, is_wall_clock, loads
 from endospore.variables.frames import UNBOUND, Scope, Stack, adopt_package, is_own_class
 from endospore.variables.values import Kind, attributes, is_opaque, kind_of, set_part, walk, with_parts
@@ -188,10 +189,14 @@ class FoundState:
                     names.append(name)
         return [name for name in dict.fromkeys(names) if name not in context.ignored and _is_plain(name)]
 
+    def miscounted(self) -> list[str]:
+        """The variables that a wrapper around the loop gives, unless that is an `enumerate` kept in step."""
+        names = [name for name in self._unpacked if not self._is_ignored(name)]
+        return names if names and not counters.around_running_loop() else []
+
     def lost(self) -> list[str]:
         """`name: why` for each variable that was seen to change and cannot be put back."""
-        why = "it comes from an `enumerate` or `zip` around the loop, which starts again after a fault"
-        lost = {**dict.fromkeys(self._unpacked, why), **self._context.lost}
+        lost = {**dict.fromkeys(self.miscounted(), counters.MISCOUNTED), **self._context.lost}
         if not lost:
             return []
         live = {name for _, watches in self._bound for name, _ in watches}.union(self._unpacked)

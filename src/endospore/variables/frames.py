@@ -155,6 +155,15 @@ def is_breaking() -> bool:
     return frame is not None and dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("POP_TOP", "POP_ITER")
 
 
+def uses_name(name: str) -> bool:
+    """Whether any of the user's code on the stack has this global or attribute in its text."""
+    return any(name in frame.f_code.co_names for frame in _own_frames())
+
+
+def is_ours(code: CodeType) -> bool:
+    return code.co_filename.startswith(_PACKAGE)
+
+
 def generator_position(generator: GeneratorType[Any, Any, Any]) -> object:
     """A value that changes, in all likelihood, when a suspended generator is advanced."""
     frame = generator.gi_frame

@@ -10,6 +10,7 @@ from typing import Any, TypeGuard
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
+from endospore.pytorch.data.dealing import StreamRest
 from endospore.pytorch.data.prepared import is_of, is_prepared
 from endospore.pytorch.state import generators, libraries
 
@@ -28,6 +29,11 @@ def is_seekable(loader: object) -> bool:
         and loader.batch_sampler is not None
         and loader.in_order
     )
+
+
+def is_indexed(loader: object) -> bool:
+    """Is this a loader over a map-style dataset, whose batches come in the order of its sampler?"""
+    return is_torch(loader) and not isinstance(loader.dataset, IterableDataset) and loader.in_order
 
 
 def length(loader: object) -> int | None:
@@ -97,6 +103,22 @@ def batch_size(loader: object) -> int | None:
     )
 
 
+def plain_batching(loader: Any) -> tuple[int | None, bool]:
+    """The size of a loader's batches and its `drop_last`, if its samples may be batched in any way."""
+    batches, ways = loader.batch_sampler, 1
+    if is_of(batches, "BatchSamplerShard"):
+        batches, ways = batches.batch_sampler, batches.num_processes if batches.split_batches else 1
+    if isinstance(batches, BatchSampler) and type(batches).__module__.startswith(("torch.", "torchdata.")):
+        return batches.batch_size // ways, batches.drop_last
+    return None, False
+
+
+def index_sampler(loader: DataLoader[Any]) -> Iterable[Any]:
+    """What a loader takes the indices of each batch from."""
+    batches: Iterable[Any] = loader._index_sampler
+    return batches
+
+
 def samples_per_batch(loader: object) -> int | None:
     """How many samples all ranks together take with each batch, if they are dealt from one order."""
     batches: Any = getattr(loader, "batch_sampler", None)
@@ -126,10 +148,11 @@ def _is_dealt(batches: Any) -> bool:
     return (type(batches), type(getattr(batches, "sampler", None))) == (BatchSampler, DistributedSampler)
 
 
-def with_batch_sampler(loader: DataLoader[Any], batch_sampler: Any) -> DataLoader[Any]:
+def with_index_sampler(loader: DataLoader[Any], sampler: Any) -> DataLoader[Any]:
     """A copy of a loader that takes its indices from elsewhere."""
     loader = copy.copy(loader)
-    vars(loader).update(batch_sampler=batch_sampler, _iterator=None)  # Its setter refuses.
+    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+    vars(loader).update({name: sampler, "_iterator": None})  # Its setter refuses.
     return loader
 
 
@@ -144,6 +167,8 @@ class Indices:
         skip: Batches to pass over after those, or None for all.
         eager: The sampler makes all of the epoch's draws when its first batch is asked for.
         order: A sampler to take the place of the loader's own, where `dealt` counts in another order.
+        rest: Index batches to take the place of the loader's own.
+        streamed: The samples of a stream that each worker passes over, before any is dealt to a rank.
     """
 
     dealt: int = 0
@@ -151,6 +176,18 @@ class Indices:
     skip: int | None = 0
     eager: bool = False
     order: Any = None
+    rest: list[Any] | None = None
+    streamed: list[int] = field(default_factory=list)
+
+    def dataset(self, dataset: Any) -> Any:
+        """What the pass reads in place of the loader's dataset."""
+        if not self.streamed:
+            return dataset
+        if not is_of(dataset, "IterableDatasetShard"):
+            return StreamRest(dataset, self.streamed)
+        shard = copy.copy(dataset)
+        shard.dataset = StreamRest(dataset.dataset, self.streamed)
+        return shard
 
     def of(self, loader: DataLoader[Any], begun: Iterator[Any] | None = None) -> Iterator[Any]:
         """`begun` is an iterator over the loader's own indices, if it has made one already."""
@@ -160,7 +197,7 @@ class Indices:
         if isinstance(loader.dataset, IterableDataset):
             again = ([None] * size for count, size in self.earlier for _ in range(count))
             return itertools.chain(again, batches if begun is None else begun)
-        sampler = batches
+        sampler, batches = batches, batches if self.rest is None else self.rest
         if self.dealt and _is_dealt(sampler):
             batches = _deal_rest(sampler, self.dealt)
         used = sum(count * size for count, size in self.earlier) + (self.dealt if batches is sampler else 0)

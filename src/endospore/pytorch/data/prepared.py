@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, SupportsIndex
 
 import torch
+from torch.utils.data import IterableDataset
 
 Progress = tuple[bool, int]
 """A loader's `end_of_dataloader` and `remainder`, which `accumulate` and `gather_for_metrics` go by."""
@@ -43,6 +44,24 @@ class PreparedLoader:
     def is_sharded(self) -> bool:
         """Whether each rank loads its own batches, as opposed to rank 0 dispatching them."""
         return is_of(self._loader, "DataLoaderShard")
+
+    @property
+    def reads_per_batch(self) -> int:
+        """How many batches the rank that reads takes from the `DataLoader` for each one that it gives."""
+        return 1 if self.is_sharded or self._loader.split_batches else int(self._loader.state.num_processes)
+
+    @property
+    def is_reading(self) -> bool:
+        return self.is_sharded or self._loader.state.process_index == 0
+
+    @property
+    def samples_per_read(self) -> int | None:
+        """Of a stream that all ranks share by position. None if each has its own, as with whole files."""
+        stream, size = self._loader.dataset, self._loader.batch_size or 1
+        if self.pads_from_stream:
+            return int(stream.batch_size * (1 if stream.split_batches else stream.num_processes))
+        is_whole = not self.is_sharded or sys.modules["accelerate.state"].PartialState().num_processes == 1
+        return size if is_whole and isinstance(stream, IterableDataset) else None
 
     @property
     def pads_from_stream(self) -> bool:

@@ -24,7 +24,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, NoReturn
 
 import msgspec
-from torch.utils.data import DataLoader, dataloader, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, dataloader, get_worker_info
 from torch.utils.data._utils import signal_handling
 
 from endospore.pytorch.data import loaders
@@ -33,6 +33,7 @@ from endospore.pytorch.patching import patch, require
 from endospore.pytorch.state import generators
 
 _POLL_S, _DYING_S = 0.5, 5.0
+_MOST_ASKED = 4096  # More index batches than a loader is ever ahead by.
 _ANSWER_S = 1800.0  # A worker answers once it has loaded the batches that it was asked for.
 
 
@@ -54,6 +55,7 @@ class Pass:
 
 
 _plans: weakref.WeakKeyDictionary[DataLoader[Any], Pass] = weakref.WeakKeyDictionary()
+_asked: weakref.WeakKeyDictionary[DataLoader[Any], deque[Any]] = weakref.WeakKeyDictionary()
 _watchers: list[Callable[[DataLoader[Any]], object]] = []
 
 
@@ -65,7 +67,24 @@ def plan(loader: DataLoader[Any], next_pass: Pass | None) -> None:
         return
     if loader.persistent_workers and not hasattr(loader._iterator, "_endospore"):
         loader._iterator = None  # Its workers were started before the hook, and cannot be asked.
+    if next_pass.indices.streamed or (next_pass.indices.rest is not None and _is_begun_early(loader)):
+        loader._iterator = None  # It has the whole dataset, or the loader's own indices.
+        if _is_begun_early(loader):
+            vars(loader)["_initial_iter_for_state_dict"] = False
     _plans[loader] = next_pass
+
+
+def _is_begun_early(loader: DataLoader[Any]) -> bool:
+    """Whether a `StatefulDataLoader` has made its next pass's iterator already, to tell its state."""
+    return bool(vars(loader).get("_initial_iter_for_state_dict"))
+
+
+def take_indices(loader: DataLoader[Any], count: int) -> list[Any] | None:
+    """The indices of the next `count` batches that the loader's pass has given, or None if they are lost."""
+    asked = _asked.get(loader)
+    if asked is None or len(asked) == _MOST_ASKED:
+        return None
+    return [asked.popleft() for _ in range(min(count, len(asked)))]
 
 
 @contextlib.contextmanager
@@ -179,7 +198,10 @@ class _Deferred:
 
 @functools.cache
 def _install() -> None:
-    original = require(dataloader._BaseDataLoaderIter, "__init__", takes=("self", "loader"))
+    base = dataloader._BaseDataLoaderIter
+    original = require(base, "__init__", takes=("self", "loader"))
+    stock_reset = require(base, "_reset", takes=("self", "loader", "first_iter"))
+    stock_next_index = require(base, "_next_index", takes=("self",))
     with_workers = dataloader._MultiProcessingDataLoaderIter  # `_Iterator` overrides these.
     require(with_workers, "_reset", takes=("self", "loader", "first_iter"), called_in=with_workers)
     require(with_workers, "_try_get_data", takes=("self", "timeout"), called_in=with_workers)
@@ -193,12 +215,41 @@ def _install() -> None:
         if _watchers or loader in _plans:
             _adopt(self, loader)
 
-    dataloader._BaseDataLoaderIter.__init__ = init  # type: ignore[method-assign]
+    @functools.wraps(stock_reset)
+    def reset(self: Any, loader: DataLoader[Any], first_iter: bool = False) -> None:
+        if hasattr(self, "_endospore_asked"):
+            _begin(self, loader)
+        stock_reset(self, loader, first_iter)
+
+    @functools.wraps(stock_next_index)
+    def next_index(self: Any) -> Any:
+        indices = stock_next_index(self)
+        if (asked := getattr(self, "_endospore_asked", None)) is not None:
+            asked.append(indices.copy() if type(indices) is list else indices)
+        return indices
+
+    base.__init__, base._reset, base._next_index = init, reset, next_index  # type: ignore[method-assign]
+
+
+def _begin(iterator: Any, loader: DataLoader[Any]) -> None:
+    """Note a pass's indices if a job reads the loader, and give a subclass's iterator the planned `rest`."""
+    planned = _plans.get(loader)
+    is_wanted = planned or loader in _asked or loader.persistent_workers or hasattr(loader, "state_dict")
+    iterator._endospore_asked = None
+    if is_wanted and not isinstance(loader.dataset, IterableDataset):
+        iterator._endospore_asked = _asked[loader] = deque(maxlen=_MOST_ASKED)
+    if type(iterator) not in _STOCK:
+        rest = planned.indices.rest if planned else None
+        iterator._index_sampler = loader._index_sampler if rest is None else rest
+        if rest is not None:
+            iterator._sampler_iter = iter(rest)
 
 
 def _adopt(iterator: Any, loader: DataLoader[Any]) -> None:
     """The iterator has yet to start its workers."""
-    planned = _plans.get(loader)
+    _begin(iterator, loader)
+    if planned := _plans.get(loader):
+        iterator._dataset = planned.indices.dataset(iterator._dataset)
     if not loader.num_workers:
         if planned and type(iterator) is dataloader._SingleProcessDataLoaderIter:
             iterator._sampler_iter = _plans.pop(loader).indices.of(loader, iterator._sampler_iter)
@@ -249,6 +300,9 @@ class _Iterator(dataloader._MultiProcessingDataLoaderIter):
         if self._given % self._num_workers == 0:
             self._pass.rounds.append((self._given, list(self._latest)))
         return batch
+
+
+_STOCK = dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter, _Iterator
 
 
 # In a worker process.

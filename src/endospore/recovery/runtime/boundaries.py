@@ -22,6 +22,7 @@ from endospore.recovery.protocol import messages as m
 from endospore.recovery.protocol.worker import Event
 from endospore.recovery.runtime import peer_transfer
 from endospore.recovery.runtime.checkpointer import Checkpointer
+from endospore.recovery.runtime.cursor import for_another_world_size
 from endospore.recovery.runtime.data_position import BatchSource, Cursor
 from endospore.recovery.runtime.diagnostics_hooks import DiagnosticsHooks
 from endospore.recovery.runtime.session import WorkerSession, phase
@@ -459,7 +460,7 @@ class Boundaries:
                 for name, data in record.entries.items()
                 if name not in (GENERATORS, LOADERS, _EPOCH) and not name.endswith(AT_ENTRY)
             }
-            cursor = record.cursor and Cursor.decode(record.cursor).for_another_world_size().encode()
+            cursor = for_another_world_size(saved.cursors)
             self.target = replace(record, entries=entries, cursor=cursor, replica=0)
 
     def _load_older_checkpoint(self, position: Position, error: CorruptCheckpointError) -> bool:

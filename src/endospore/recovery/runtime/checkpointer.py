@@ -291,7 +291,10 @@ class Checkpointer:
             for step in steps:
                 with contextlib.suppress(*([] if step == steps[-1] else [CorruptCheckpointError])):
                     if resumed := self._checkpoints.resume(state, step=step, select=own):
-                        if state[JOB_KEY].get("version") == 1:
+                        if (
+                            state[JOB_KEY].get("version") == 1
+                            or state[JOB_KEY].get("world_size") != session.size
+                        ):
                             state[JOB_KEY] = None
                             self._checkpoints.resume(state, step=resumed.step, select=[JOB_KEY])
                         return job_state.read(state[JOB_KEY], session.rank, session.size, resumed.path)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import logging
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-_log = logging.getLogger("endospore")
+from endospore.pytorch.data.dealing import Seen, seen_by_all
 
 
 class Cursor(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -54,6 +54,20 @@ class Cursor(msgspec.Struct, frozen=True, omit_defaults=True):
     earlier: list[tuple[int, int]] = []
     #: The generators before the first fetch, if the script has drawn from them since the pass began.
     first_fetch: list[Any] | None = None
+    #: The samples of a map-style dataset that this rank has taken in this epoch, if they are known.
+    seen: Seen | None = None
+    #: This rank's index batches since another world size left the epoch, encoded.
+    rest: bytes | None = None
+    #: For a stream that ranks share by position: its workers, their batches in one of ours, and their size.
+    stream: tuple[int, int, int] | None = None
+    #: The samples that other world sizes took from each of those workers.
+    streamed: list[int] = []
+    #: The loader has said that the batch just taken is its last.
+    at_last: bool = False
+    #: The size of the job that left this cursor, until one of another size has taken it over.
+    left_by: int = 0
+    #: All ranks of that job had the same last batch.
+    is_common: bool = False
 
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)
@@ -62,24 +76,44 @@ class Cursor(msgspec.Struct, frozen=True, omit_defaults=True):
     def decode(cls, data: bytes) -> Cursor:
         return msgspec.msgpack.decode(data, type=cls)
 
-    def for_another_world_size(self) -> Cursor:
-        """Turn rank 0's cursor into one for any rank of a job of another size."""
-        shared = replace(self, carried=None, check=None, batches=None, recent=[], marks=[])
-        if self.per_batch is None:
-            if self.start is not None and not self.spent:
-                warn_of_lost_place()
-            return replace(shared, samples=None, workers=[])
-        ranks = self.per_batch // (self.batch_size or self.per_batch)
-        used = self.taken * self.per_batch + ranks * sum(count * size for count, size in self.earlier)
-        return replace(shared.without_place(), dealt=self.dealt + used, earlier=[], batch_size=None)
+    @property
+    def is_continued(self) -> bool:
+        """Whether the epoch began under another world size or batch size, which `taken` leaves out."""
+        return bool(self.dealt or self.earlier or self.streamed or self.rest)
 
     def without_place(self) -> Cursor:
         """Return this cursor with no batch taken, for a caller that counts those itself."""
         return replace(self, taken=0, reload=0, workers=[], ahead=None, check=None, recent=[])
 
 
-def warn_of_lost_place() -> None:
-    _log.warning(
-        "endospore: the world size has changed, and this loader's place cannot be carried over. "
-        "Samples of this epoch may be repeated or missed."
-    )
+def for_another_world_size(ranks: Sequence[bytes]) -> bytes:
+    """Join all ranks' cursors into one for any rank of a job of another size. See `Reader.take_over`."""
+    if not ranks[0] or (first := Cursor.decode(ranks[0])).left_by:
+        return ranks[0]
+    shared = replace(first, carried=None, check=None, recent=[], marks=[], workers=[], rest=None, seen=None)
+    if first.spent or first.at_last or (first.taken == first.batches and not first.is_continued):
+        return replace(shared, spent=True, own=first.own if first.spent else None).encode()
+    if not (first.taken or first.is_continued):
+        return Cursor(first.first_epoch, first.epoch).encode()
+    cursors = [Cursor.decode(data) for data in ranks]
+    seen = [cursor.seen for cursor in cursors if cursor.seen and cursor.samples == first.samples]
+    dealt, streamed = 0, list[int]()
+    if first.per_batch and not first.rest:
+        shares = first.per_batch // (first.batch_size or first.per_batch)
+        dealt = (
+            first.dealt + first.taken * first.per_batch + shares * sum(n * size for n, size in first.earlier)
+        )
+    if first.stream and not (first.marks or first.earlier):  # With marks, the order needs the model's draws.
+        workers, reads, size = first.stream
+        before = first.streamed or [0] * workers
+        streamed = [
+            had + size * len(range(at, first.taken * reads, workers)) for at, had in enumerate(before)
+        ]
+    return replace(
+        shared,
+        left_by=len(ranks),
+        seen=seen_by_all(seen, first.samples) if first.samples and len(seen) == len(ranks) else None,
+        dealt=dealt,
+        streamed=streamed,
+        is_common=len(ranks) > 1 and first.check is not None and all(c.check == first.check for c in cursors),
+    ).encode()

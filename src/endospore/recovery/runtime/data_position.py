@@ -20,6 +20,7 @@ from endospore.errors import RecoveryError, UsageError
 from endospore.pytorch.data import draws, loaders
 from endospore.pytorch.data.batches import prefetched, to_device
 from endospore.pytorch.data.carried import Tracker
+from endospore.pytorch.data.dealing import Seen
 from endospore.pytorch.data.prepared import Batches, Progress
 from endospore.pytorch.state import generators
 from endospore.pytorch.state.tensors import version
@@ -56,11 +57,14 @@ class Surroundings:
         seek: As in `RecoveryConfig`.
         is_resume: Whether the position at hand is a checkpoint's, so that the script may have been edited.
         collectives: How many this rank has issued.
+        gather: Returns every rank's bytes.
     """
 
     seek: str = "restart"
     is_resume: Callable[[], bool] = lambda: True
     collectives: Callable[[], int] = lambda: 0
+    rank: int = 0
+    gather: Callable[[bytes], list[bytes]] = lambda data: [data]
 
 
 class BatchSource:
@@ -97,6 +101,7 @@ class BatchSource:
         self._progress: list[Progress] = []  # That of a prepared loader, at each batch of the last fetch.
         self._uses_collectives = False
         self._synchronized = False  # The last fetch began an epoch, and with that a collective.
+        self._taken_over = b""  # The position that another world size left, which takes all ranks to find.
         if prefetch and reader.prepared:
             self._prefetch = None
             _log.warning("endospore: `prefetch` is off, since a prepared loader loads ahead by itself.")
@@ -136,7 +141,8 @@ class BatchSource:
         Every rank calls this. If the loader uses collectives, all of them read it again, and else only
         those that have lost their place. An epoch that began with a collective begins again on all.
         """
-        if self._uses_collectives or (self._synchronized and self._last and self._last[0] == position):
+        began_together = self._synchronized and self._last and self._last[0] == position
+        if self._uses_collectives or began_together or position == self._taken_over:
             self._position, self._last, self._looked = b"", None, None
         return [] if self._is_kept(position) else self._go_to(position)
 
@@ -150,7 +156,7 @@ class BatchSource:
             return self._cursor.spent, self._position
         cursor = self._cursor if position == self._position else Cursor.decode(position)
         is_counted = self._reader.is_plain or isinstance(self._reader.loader, Sequence)
-        is_counted &= not (cursor.dealt or cursor.earlier)
+        is_counted &= not cursor.is_continued
         if cursor.spent or cursor.ahead or (is_counted and cursor.taken < (cursor.batches or 0)):
             return cursor.spent, position
         self._go_to(position)
@@ -163,6 +169,24 @@ class BatchSource:
         if self._reader.prepared:
             self._reader.prepared.show_again()
         return self._cursor.spent, self._position
+
+    def batches_behind(self, position: bytes) -> tuple[int, int]:
+        """At a position that another world size left: the batches that count as taken, and as not to come."""
+        self._go_to(position)
+        return self._cursor.taken, self._reader.batches_left_out(self._cursor)
+
+    def can_go_to(self, position: bytes) -> bool:
+        """Whether the loader can be read from here without an error, for a caller that has another way."""
+        if position == self._position:
+            return True
+        cursor, now = Cursor.decode(position), self._reader.sizes()
+        if isinstance(self._reader.loader, Iterator):
+            return False
+        if cursor.left_by:
+            return not cursor.per_batch or cursor.samples == now["samples"]
+        return all(
+            getattr(cursor, name) in (None, now[name]) for name in ("samples", "batches", "batch_size")
+        )
 
     def release(self) -> None:
         """End the pass, and leave persistent workers to the loader. Another `take` would have to seek."""
@@ -208,12 +232,14 @@ class BatchSource:
                     own_at_reload=cursor.own,
                     recent=[fetch for fetch in cursor.recent if fetch[0] >= reload][-4:],
                     ahead=None,
+                    seen=_with_indices(cursor, [place for _, place in loaded]),
+                    at_last=bool(place.progress and place.progress[0]),
                 )
                 if len(loaded) < self._accumulate:
                     self._cursor = self._spent()
                 self._progress = [place.progress for _, place in loaded if place.progress]
                 return [batch for batch, _ in loaded]
-            if not (cursor.taken or cursor.dealt or cursor.earlier):
+            if not (cursor.taken or cursor.is_continued):
                 why = "An iterator runs out after one epoch; pass a DataLoader or a list." * (
                     cursor.epoch > 0
                 )
@@ -243,6 +269,7 @@ class BatchSource:
             carried=carried,
             own_at_start=own,
             collective=collective,
+            seen=self._cursor.seen or reader.nothing_seen(),
             **reader.sizes(),
         )
         self._read(batches)
@@ -282,9 +309,8 @@ class BatchSource:
 
     def _spent(self) -> Cursor:
         self._read(None)
-        return replace(
-            self._cursor, spent=True, carried=self._reader.carried(), workers=[], recent=[], marks=[]
-        )
+        over = replace(self._cursor, spent=True, workers=[], recent=[], marks=[], seen=None, rest=None)
+        return replace(over, carried=self._reader.carried())
 
     def _put_back(self, loaded: list[Any]) -> None:
         if loaded and self._loaded is not None:
@@ -316,8 +342,11 @@ class BatchSource:
             )
         self._read(None)
         held, now = list(self.generators), generators.capture(self.generators)
-        issued, self._drawn = self.surroundings.collectives(), []
+        self._drawn = []
         with self._seeking():
+            if cursor.left_by:
+                self._taken_over, cursor = position, self._take_over(cursor)
+            issued = self.surroundings.collectives()
             try:
                 cause = self._seek(cursor)
             finally:
@@ -328,6 +357,12 @@ class BatchSource:
         if cause and self.surroundings.is_resume():
             _log.warning("endospore: the resume is not exact, since %s.", cause)
         return [cause] if cause else []
+
+    def _take_over(self, cursor: Cursor) -> Cursor:
+        reader, around = self._reader, self.surroundings
+        reader.restore_carried(Cursor.decode(self.first), own=False)  # A survivor has been here before.
+        reader.set_epoch(cursor.epoch)
+        return reader.take_over(cursor, around.rank, around.gather, trusts=around.seek == "fast")
 
     def _seek(self, cursor: Cursor) -> str | None:
         reader, around = self._reader, self.surroundings
@@ -342,7 +377,7 @@ class BatchSource:
             return None
         batches, cause = reader.seek(cursor, thorough=around.seek != "fast")
         # A sampler draws its order in the first fetch, which has to be as it was.
-        if not cursor.taken and (cursor.dealt or cursor.earlier):
+        if not cursor.taken and cursor.is_continued:
             cursor = replace(cursor, ahead=generators.capture(self.generators))
         self._cursor = replace(cursor, **reader.sizes())
         self._read(batches)
@@ -350,6 +385,12 @@ class BatchSource:
             generators.restore(cursor.ahead, self.generators)
             self._put_back(list(itertools.islice(self._loaded or (), 1)))
         return cause
+
+
+def _with_indices(cursor: Cursor, places: list[Place]) -> Seen | None:
+    if cursor.seen is None or any(place.indices is None for place in places):
+        return None
+    return cursor.seen.plus((batch for place in places for batch in place.indices or ()), cursor.samples or 0)
 
 
 def _with_mark(chunks: list[bytes], mark: Any) -> list[bytes]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import logging
 import time
@@ -15,15 +16,16 @@ from msgspec.structs import replace
 from torch.utils.data import IterableDataset
 
 from endospore.errors import UsageError
-from endospore.pytorch.data import draws, loaders, workers
+from endospore.pytorch.data import dealing, draws, loaders, workers
 from endospore.pytorch.data.batches import fingerprint
 from endospore.pytorch.data.carried import Carried, Pool, Tracker
 from endospore.pytorch.data.prepared import PreparedLoader, Progress
 from endospore.pytorch.state import generators, libraries
 from endospore.pytorch.state.serialization import pack, unpack
-from endospore.recovery.runtime.cursor import Cursor, warn_of_lost_place
+from endospore.recovery.runtime.cursor import Cursor
 
 PROGRESS_S = 10.0
+_MOST_NOTED = 1 << 21  # In a larger dataset, a count stands for the samples taken wherever it can.
 
 _END = object()
 _log = logging.getLogger("endospore")
@@ -37,6 +39,7 @@ class Place(msgspec.Struct):
     workers: list[Any]
     own: bytes | None
     progress: Progress | None
+    indices: list[Any] | None
 
 
 class Reader:
@@ -66,7 +69,12 @@ class Reader:
         self.generators = list(loaders.own_generators(loader).values())
         self.is_stateful = loaders.is_stateful(loader)
         self._trackers = [track(part) for part in self.parts]
-        self._inner = self._torch[0] if len(self._torch) == 1 and not self.is_stateful else None
+        self._only = self._torch[0] if len(self._torch) == 1 else None
+        self._inner = None if self.is_stateful else self._only
+        self._is_indexed = loaders.is_indexed(self._only) and bool(
+            self._only is loader or self.prepared or _are_equally_long(loader, self._only)
+        )
+        self._indices: list[Any] | None = None  # Of the batch that was loaded last.
         self.can_skip = loaders.is_seekable(self._inner) and (
             self._inner is loader or _are_equally_long(loader, self._inner)
         )
@@ -115,13 +123,22 @@ class Reader:
 
     def sizes(self) -> dict[str, Any]:
         """The fields of a cursor that describe the loader."""
-        inner = self._torch[0] if len(self._torch) == 1 else None
+        inner, prepared = self._only, self.prepared
+        size, count = prepared and prepared.samples_per_read, getattr(inner, "num_workers", 0)
         return {
+            "stream": (max(1, count), prepared.reads_per_batch, size) if prepared and size else None,
             "samples": None if inner is None else loaders.length(inner.dataset),
             "batches": loaders.length(self.loader),
             "batch_size": loaders.batch_size(inner),
             "per_batch": self._samples_per_batch(),
         }
+
+    def nothing_seen(self) -> dealing.Seen | None:
+        """Where to note an epoch's samples, or None if they are not noted."""
+        samples = self._is_indexed and self.sizes()["samples"]
+        return (
+            dealing.Seen() if samples and (samples <= _MOST_NOTED or not self._samples_per_batch()) else None
+        )
 
     def _samples_per_batch(self) -> int | None:
         """On a single rank, Accelerate leaves the batch sampler as it is."""
@@ -140,8 +157,7 @@ class Reader:
         states = cursor.start[len(generators.capture()) :]
         if len(states) == len(self.generators):
             return None
-        if len(states) + len(self.generators) > 1:  # The sampler's cannot be told from the dataset's.
-            warn_of_lost_place()
+        if len(states) + len(self.generators) > 1:
             return None
         generator = torch.Generator() if states else None
         if generator is not None:
@@ -163,6 +179,8 @@ class Reader:
     def begin(self, cursor: Cursor, skip: int = 0) -> Iterator[Any]:
         """Begin a pass, less its first `skip` batches and what the cursor says that others took."""
         indices = loaders.Indices(skip=skip, eager=self._eager and bool(self.generators))
+        indices.rest = msgspec.msgpack.decode(cursor.rest) if cursor.rest else None
+        indices.streamed = cursor.streamed
         if self._inner is not None:
             indices.dealt, indices.earlier = cursor.dealt, cursor.earlier
             indices.order = self._earlier_order(cursor)
@@ -170,8 +188,16 @@ class Reader:
             indices=indices, states=cursor.workers if skip else [], rounds=deque(maxlen=self._margin + 8)
         )
         for inner in self._torch:
-            workers.plan(inner, self._pass if inner is self._inner else workers.Pass())
-        return self.prepared.begin(self.loader) if self.prepared else iter(self.loader)
+            workers.plan(inner, self._pass if inner is self._only else workers.Pass())
+        batches = self.prepared.begin(self.loader) if self.prepared else iter(self.loader)
+        return map(self._note_indices, batches) if self._is_indexed else batches
+
+    def _note_indices(self, batch: Any) -> Any:
+        assert self._only is not None
+        prepared = self.prepared
+        reads = prepared.reads_per_batch * prepared.is_reading if prepared else 1
+        self._indices = workers.take_indices(self._only, reads)
+        return batch
 
     def with_places(self, batches: Iterator[Any], taken: int) -> Generator[tuple[Any, Place]]:
         for count, batch in enumerate(batches, taken + 1):
@@ -180,7 +206,86 @@ class Reader:
                 rounds = reversed(self._pass.rounds)
                 reload, states = next((found for found in rounds if found[0] <= reload), (0, []))
             progress = self.prepared.progress() if self.prepared else None
-            yield batch, Place(fingerprint(batch), reload, states, self.own(), progress)
+            yield batch, Place(fingerprint(batch), reload, states, self.own(), progress, self._indices)
+
+    def take_over(
+        self, cursor: Cursor, rank: int, gather: Callable[[bytes], list[bytes]], *, trusts: bool
+    ) -> Cursor:
+        """This rank's cursor, from the one that a job of another size left. Every rank calls this.
+
+        With `trusts`, a loader's own state is taken to hold for any number of ranks.
+        """
+        now, fresh = self.sizes(), Cursor(cursor.first_epoch, cursor.epoch)
+        cursor, is_as_long = replace(cursor, left_by=0), cursor.samples == now["samples"]
+        if cursor.per_batch and None not in (cursor.samples, now["samples"]) and not is_as_long:
+            return cursor  # The dataset has changed, which is for `fit` to meet.
+        rest = self._deal(cursor, is_as_long, rank, gather) if cursor.seen else None
+        if rest is not None:
+            over = replace(fresh, taken=1, start=cursor.start, spent=True)
+            return replace(fresh, seen=cursor.seen, rest=msgspec.msgpack.encode(rest)) if rest else over
+        cursor = replace(cursor, seen=None)
+        is_streamed = cursor.streamed and now["stream"] and now["stream"][0] == len(cursor.streamed)
+        if is_streamed or (cursor.dealt and now["per_batch"] and self._knows_order(cursor)):
+            return replace(cursor.without_place(), earlier=[], own=None, own_at_start=None, **now)
+        is_stream = any(isinstance(inner.dataset, IterableDataset) for inner in self._torch)
+        is_as_long &= now["batches"] is not None and cursor.batches == now["batches"]
+        keeps_place = cursor.is_common or (is_as_long and not is_stream) or (trusts and self.is_stateful)
+        if keeps_place and not (cursor.dealt or cursor.streamed):
+            return replace(cursor, samples=None, batches=None)
+        if rank == 0:
+            _log.warning(
+                "endospore: the world size has changed, and it cannot be known how this loader shares its "
+                "data among ranks. So that no sample is missed, epoch %d begins again, with the weights and "
+                "the step as they are. The samples of the %d batches that each rank had taken come twice.",
+                cursor.epoch,
+                cursor.taken + sum(count for count, _ in cursor.earlier),
+            )
+        return fresh
+
+    def _deal(
+        self, cursor: Cursor, is_as_long: bool, rank: int, gather: Callable[[bytes], list[bytes]]
+    ) -> list[Any] | None:
+        """This rank's part of what the ranks' samplers give beyond the samples seen, if all can tell that."""
+        assert cursor.seen and cursor.samples and cursor.start
+        states, share = generators.capture(self.generators), None
+        # Ranks that draw alike go on doing so, and then draw the order that the epoch began with.
+        is_alike = len(set(gather(hashlib.sha256(msgspec.msgpack.encode(states[1:])).digest()))) == 1
+        if is_alike and len(states) == len(cursor.start):
+            generators.restore(cursor.start, self.generators)
+        elif self.prepared:
+            self.prepared.synchronize()
+        if self._only is not None and self._is_indexed and is_as_long:
+            is_reading = not self.prepared or self.prepared.is_reading
+            share = dealing.Share.of(loaders.index_sampler(self._only) if is_reading else (), cursor.samples)
+        offered = gather(msgspec.msgpack.encode(share))
+        if any(data == msgspec.msgpack.encode(None) for data in offered):
+            return None
+        size, drop_last = loaders.plain_batching(self._only)
+        shares = [msgspec.msgpack.decode(data, type=dealing.Share) for data in offered]
+        rest = dealing.deal(
+            shares,
+            rank,
+            cursor.seen,
+            cursor.samples,
+            batch_size=size,
+            drop_last=drop_last,
+            by_batch=bool(self.prepared),
+        )
+        return [] if drop_last and self.prepared and len(rest) < self.prepared.reads_per_batch else rest
+
+    def batches_left_out(self, cursor: Cursor) -> int:
+        """How many fewer than its length a pass has, since another world size began its epoch."""
+        whole = loaders.length(self.loader) or 0
+        if cursor.dealt and self._inner is not None:
+            return whole - sum(1 for _ in loaders.Indices(dealt=cursor.dealt).of(self._inner))
+        return (
+            max(0, whole - len(msgspec.msgpack.decode(cursor.rest))) if cursor.rest else whole * cursor.spent
+        )
+
+    def _knows_order(self, cursor: Cursor) -> bool:
+        """Whether the generator of the epoch's order can be told from the dataset's. See `_earlier_order`."""
+        count = len(cursor.start or ()) - len(generators.capture())
+        return not self.prepared or count == len(self.generators) or count + len(self.generators) == 1
 
     def fit(self, cursor: Cursor, may_restart: bool) -> Cursor:
         """A cursor within an epoch, for the loader as it is now. Raises if there is no such place in it."""
@@ -222,8 +327,6 @@ class Reader:
 
         Ranks whose loaders use collectives all take the same way, whatever their batches turn out to be.
         """
-        if cursor.dealt and self._samples_per_batch() is None:
-            warn_of_lost_place()
         if cursor.check is None:
             return self._unchecked(cursor), None
         draws_far_ahead = self.is_plain and self.worker_count and cursor.marks and thorough
@@ -281,7 +384,7 @@ class Reader:
                 said_s = time.monotonic()
                 done, whole = index + earlier + 1, cursor.taken + earlier
                 _log.warning("endospore: reading epoch %d again: batch %d of %d", cursor.epoch, done, whole)
-        if skip and not (own or self.is_plain) and cursor.batches and not (cursor.dealt or earlier):
+        if skip and not (own or self.is_plain) and cursor.batches and not cursor.is_continued:
             batches = _ending_after(batches, cursor.batches - cursor.taken)
         return batches, batch is not _END and fingerprint(batch) == cursor.check
 

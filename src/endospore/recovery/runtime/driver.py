@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from endospore.errors import RecoveryError, UsageError
+from endospore.pytorch.comm.gather import all_gather_bytes
 from endospore.pytorch.state import optimizers
 from endospore.recovery import observer
 from endospore.recovery.protocol.worker import Event, State
@@ -30,6 +31,7 @@ from endospore.recovery.runtime.write_guard import EPOCHS_FIX, WriteGuard
 from endospore.recovery.state.records import Position
 from endospore.recovery.state.registry import Registry
 from endospore.recovery.step import Step
+from endospore.variables.counters import MISCOUNTED, LoopCount
 
 T = TypeVar("T")
 
@@ -91,7 +93,7 @@ class Driver:
         """Yield epochs as `Job.epochs` does. A trainer counts for itself, and gives `until` for `count`."""
         if self.stepping or self._next.epoch >= 0:
             raise UsageError("`job.epochs` is the outermost loop. It cannot be inside another of the job's.")
-        loop, epoch = self._next, 0
+        loop, epoch, counts = self._next, 0, LoopCount()
         with self._loop() as stack:
             stack.callback(setattr, self, "_next", Position(loop.loop + 1, loop.epoch_loops + 1))
             while True:
@@ -110,6 +112,7 @@ class Driver:
                 elif over:
                     return None
                 self.router.log.begin_epoch(f"epoch-{loop.loop}-{epoch}")
+                counts.expect(epoch)
                 try:
                     yield epoch
                 except GeneratorExit:
@@ -134,7 +137,7 @@ class Driver:
             hook = self._before_closure if options.closures else self._before_update
             stack.enter_context(register_optimizer_step_pre_hook(torch.compiler.disable(hook)))
             self._enter([loader, *source.parts])
-            is_first = True
+            is_first, counts = True, LoopCount()
             while True:
                 if self._arrive(here, source, snapshot=is_first):
                     return self._write_guard.watch()
@@ -153,6 +156,8 @@ class Driver:
                 worker.handle(Event.HAND_OUT)
                 replayed = transaction.number <= worker.plan.completed
                 ends_epoch = partial(self._ends_epoch, source, transaction)
+                if here.first_step:
+                    counts.expect(transaction.number - here.first_step)
                 try:
                     yield Step(transaction, taken, options.accumulate, loader, replayed, ends_epoch)
                 except GeneratorExit:
@@ -191,6 +196,8 @@ class Driver:
             seek=self._session.config.seek,
             is_resume=lambda: self._worker.plan.source in ("checkpoint", "setup"),
             collectives=lambda: self._session.comm.issued,
+            rank=self._session.rank,
+            gather=partial(all_gather_bytes, device=torch.device("cpu")),
         )
         self._registry.loader_generators = source.generators
         try:
@@ -228,7 +235,7 @@ class Driver:
         boundaries.cursor = first.encode() if options.source else source.first
         if options.start and options.start.start:
             boundaries.cursor = options.start.encode()
-        return replace(here, first_epoch=epoch), source
+        return replace(here, first_epoch=epoch, first_step=self._worker.point.step + 1), source
 
     def _fetch(self, source: BatchSource, here: Position, options: LoopOptions) -> Taken | None:
         """The next step's batches, or None if the loop is over or a fault has struck."""
@@ -293,6 +300,8 @@ class Driver:
             self._said.add("found")
             if found := registry.describe_found():
                 self._say(f"found state: {found}")
+            for name in registry.found.miscounted():
+                self._say(f"{name}: {MISCOUNTED}.")
 
     # Boundaries.
 

@@ -38,11 +38,13 @@ class JobState:
     Attributes:
         record: Its own, or rank 0's if the job that saved had another size.
         stale: The entries that were recorded before the end of the step, and were equal on all ranks.
+        cursors: Every rank's place in the data, if the job that saved had another size.
     """
 
     record: Record
     world_size: int
     stale: frozenset[str] | None = None
+    cursors: tuple[bytes, ...] = ()
 
 
 class _RecordV1(msgspec.Struct):
@@ -95,8 +97,11 @@ def read(state: Any, rank: int, size: int, origin: str) -> JobState:
         saved_size = int(state["world_size"])
         data = state["ranks"][rank if size == saved_size else 0].tobytes()
         if state["version"] == 1:
-            return _from_version_1(data, [array.tobytes() for array in state["ranks"].values()], saved_size)
-        return JobState(records.decode(data), saved_size)
+            old = _from_version_1(data, [array.tobytes() for array in state["ranks"].values()], saved_size)
+            return replace(old, cursors=(old.record.cursor,) * saved_size)
+        others = range(saved_size) if size != saved_size else ()
+        cursors = tuple(records.decode(state["ranks"][other].tobytes()).cursor for other in others)
+        return JobState(records.decode(data), saved_size, cursors=cursors)
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise CorruptCheckpointError(
             f"{JOB_KEY!r} is not the state of a job: {error!r}", path=origin

@@ -28,6 +28,8 @@ class Position(msgspec.Struct, frozen=True, omit_defaults=True):
     inner: int = -1
     #: The epoch of the data with which a loop over `job.steps` began.
     first_epoch: int = 0
+    #: The number of its first step, or 0 if that is not known.
+    first_step: int = 0
 
     @property
     def order(self) -> tuple[int, int, int]:
