@@ -81,6 +81,12 @@ def collate(rows):
     return {"input_ids": labels.masked_fill(torch.rand(labels.shape) < 0.2, 0), "labels": labels}
 
 
+def note_samples(module, _, inputs):
+    with (flags.folder / "samples").open("a") as file:
+        for labels in inputs["labels"].tolist() if module.training else ():
+            print(trainer.state.global_step, labels, file=file, flush=True)
+
+
 def save_and_strike(value, path, *args, save=torch.save, **kwargs):
     save(value, path, *args, **kwargs)
     if "rng_state" in str(path):
@@ -159,6 +165,7 @@ else:
 model.model.norm.register_forward_pre_hook(
     lambda module, _: strike("forward", trainer.state.global_step + 1) if module.training else None
 )
+model.register_forward_pre_hook(note_samples, with_kwargs=True)
 with (flags.folder / f"set-up-{rank}").open("a") as file:
     print(os.getpid(), file=file)
 output = settings["output_dir"]

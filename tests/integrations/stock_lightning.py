@@ -63,7 +63,7 @@ class Noisy(Dataset):
         return len(self.x)
 
     def __getitem__(self, index):
-        return self.x[index] + self.noise * torch.randn(4), (self.x[index].sum() > 0).long()
+        return self.x[index] + self.noise * torch.randn(4), (self.x[index].sum() > 0).long(), index
 
 
 class Stream(IterableDataset):
@@ -87,7 +87,10 @@ class Data(pl.LightningDataModule):
     def train_dataloader(self):
         if "stream" in habits:
             return DataLoader(Stream(), 2)
-        rows = Noisy(14 * size, 0.1 * (1 + self.trainer.current_epoch * ("reload" in habits)))
+        rows = Noisy(
+            24 if "numbered" in habits else 14 * size,
+            0.1 * (1 + self.trainer.current_epoch * ("reload" in habits)),
+        )
         loader = DataLoader(rows, 2, shuffle=True, **loading())
         return [loader, DataLoader(Noisy(6 * size, 0.1), 2, shuffle=True)] if "two" in habits else loader
 
@@ -122,6 +125,9 @@ class Net(pl.LightningModule):
     def training_step(self, batch, index):
         with (flags.folder / f"batches-{rank}").open("a") as file:
             print(trainer.fit_loop.epoch_loop.batch_progress.total.ready, os.getpid(), file=file)
+        if "numbered" in habits:
+            with (flags.folder / "samples").open("a") as file:
+                print(json.dumps([self.global_step, self.current_epoch, batch[2].tolist()]), file=file)
         scores = self(batch[0])
         loss = nn.functional.cross_entropy(scores, batch[1]) * strike("forward")
         self.accuracy(scores, batch[1])

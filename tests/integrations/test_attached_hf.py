@@ -4,6 +4,7 @@ import functools
 import json
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -182,3 +183,16 @@ def test_the_head_of_two_nodes_is_lost(tmp_path, stock):
     lose_the_head(node, tmp_path / f"struck-{fault}")
     assert outcome(tmp_path) == stock("trainer") and len(events(tmp_path, "new-head")) == 1
     assert [len({pid for _, pid in steps(tmp_path, rank)}) for rank in (0, 1)] == [2, 1]
+
+
+@thorough
+@pytest.mark.parametrize(("before", "after"), [(2, 1), (1, 2)])
+def test_another_world_size_ends_with_each_sample_once_an_epoch(tmp_path, before, after):
+    settings = "--set=num_train_epochs=2", "--set=load_best_model_at_end=False"
+    start(tmp_path, endospore_run(before), "trainer", *settings, faults=["0:forward:3:SIGTERM"], status=75)
+    start(tmp_path, endospore_run(after), "trainer", *settings, faults=[f"{after - 1}:forward:4:SIGKILL"])
+    lines = {*(tmp_path / "samples").read_text().splitlines()}  # A step that is redone counts once.
+    assert [*Counter(line.partition(" ")[2] for line in lines).values()] == [2] * 44
+    last = max(int(line.partition(" ")[0]) for line in lines) + 1
+    state = json.loads((tmp_path / f"out/checkpoint-{last}/trainer_state.json").read_text())
+    assert state["max_steps"] == last and state["epoch"] > 1.9

@@ -172,6 +172,29 @@ def test_last_resumes_a_rescued_checkpoint_with_no_step_lost(tmp_path, stock):
 
 
 @pytest.mark.thorough
+@pytest.mark.parametrize("sizes", [(2, 1), (1, 2), (2, 2)], ids=str)
+@pytest.mark.parametrize("ending", ["rescued", "last breath", "stop", "hooked stop"])
+def test_the_epoch_ends_with_each_sample_once(tmp_path, ending, sizes):
+    habits = "numbered", "max_epochs=2", *["hooked"] * (ending in ("rescued", "hooked stop"))
+    is_stop, last = ending.endswith("stop"), sizes[0] - 1
+    fault = f"{last}:forward:4:SIGTERM" if is_stop else f"{last}:forward:5:{'SIGKILL' if last else 'raise'}"
+    start(tmp_path, ours(sizes[0], "--max-restarts=0"), *habits, faults=[fault]).finish(75 if is_stop else 1)
+    name = "rescued-step=2.ckpt" if ending == "rescued" else "last.ckpt"
+    assert torch.load(tmp_path / "out/saves" / name)["global_step"] == 2
+    before = [row for row in map(json.loads, (tmp_path / "samples").read_text().splitlines()) if row[0] < 2]
+    (tmp_path / "samples").unlink()
+    run = start(tmp_path, ours(sizes[1]), *habits, faults=[f"{sizes[1] - 1}:forward:6:SIGKILL"]).finish()
+    rows = [
+        *before,
+        *map(json.loads, {*(tmp_path / "samples").read_text().splitlines()}),
+    ]  # Redone ones once.
+    for epoch in range(2):
+        assert sorted(sample for _, at, batch in rows if at == epoch for sample in batch) == [*range(24)]
+    assert_struck(run, [f"{sizes[1] - 1}:forward:6:SIGKILL"])
+    assert len(outcomes(tmp_path)[0]["best"]) == 2
+
+
+@pytest.mark.thorough
 def test_an_exported_checkpoint_is_what_the_trainer_would_write(tmp_path):
     saved = []
     for habit in ("plain", "hooked"):  # With hooks, the workers write it through Lightning.

@@ -14,14 +14,13 @@ import torch
 from transformers.trainer import Trainer
 from transformers.trainer_callback import ExportableState, ProgressCallback
 
-from endospore.integrations.hf import recipe
+from endospore.integrations.hf import recipe, resizing
 from endospore.integrations.hf.progress import (
     POSITION_FILE,
     STATE_FILE,
     TRAINING_FILE,
     EpochProgress,
     ResumePosition,
-    read_position,
 )
 from endospore.integrations.trainer_job import TrainerSession
 from endospore.integrations.trainer_loop import TrainerLoop
@@ -64,13 +63,18 @@ class AttachedTrain:
         self._began = self._job.call(time.time)
         self._stops = False
         self._resumes_at = 0, 0  # The epoch and the batch, as the library reckons them.
+        self._position: ResumePosition | None = None
+        self._loader: Any = None
+        self._more_steps = 0
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[AttachedTrain]:
         trainer, handler = self.trainer, self.trainer.callback_handler
         ours: list[tuple[Any, str, Callable[..., Any]]] = [
             *((trainer, name, functools.partial(self._load, name)) for name in _LOADING),
+            (trainer, "set_initial_training_values", self._measure),
             (trainer, "_init_training_state", self._init_state),
+            (trainer, "_prepare_for_training", self._prepare),
             (trainer, "_run_epoch", self._run_epochs),
             (trainer, "get_resumed_dataloader", lambda loader, count: loader),
             (trainer, "_load_rng_state", self._load_generators),
@@ -126,6 +130,14 @@ class AttachedTrain:
         with self._job.unlogged():
             load(checkpoint, *args)
 
+    def _measure(self, args: Any, loader: Any) -> Any:
+        values = self._stock["set_initial_training_values"](args, loader)
+        self._loader, self._batches = loader, values[5]
+        samples = loaders.length(getattr(loader, "dataset", None))
+        accumulate = args.gradient_accumulation_steps
+        self._layout = [self._job.world_size, self._batches * bool(samples), samples or 0, accumulate]
+        return values
+
     def _init_state(self, *args: Any) -> tuple[int, int]:
         """Return the epoch and batch to resume at, as the library's method does.
 
@@ -134,23 +146,40 @@ class AttachedTrain:
         """
         epoch, done = self._resumes_at = self._stock["_init_training_state"](*args)
         *_, epochs, checkpoint, _ = args
-        position = checkpoint and read_position(Path(checkpoint), self._job.rank)
-        return (epochs - 1, 0) if position and position.progress.epoch < epochs <= epoch else (epoch, done)
+        trainer, place = self.trainer, (self._loader, self._layout, self._job.rank)
+        position = self._position = (
+            resizing.position_for(trainer, Path(checkpoint), *place) if checkpoint else None
+        )
+        more = self._job.call(lambda: position.progress.more_steps if position else 0)
+        if trainer.args.max_steps < 0:  # The epochs give the number of steps.
+            self._more_steps = more
+            trainer.state.max_steps += more
+        elif more < 0:  # The steps give the number of epochs, and would outlast them.
+            trainer.state.num_train_epochs = epochs = epochs - more
+        return (
+            (args[2] - 1, 0)
+            if position and position.progress.epoch < epochs and args[2] <= epoch
+            else (epoch, done)
+        )
+
+    def _prepare(self, max_steps: int, *args: Any) -> Any:
+        """The library makes its scheduler here."""
+        return self._stock["_prepare_for_training"](max_steps + self._more_steps, *args)
 
     def _resume(self, checkpoint: str | None) -> None:
         epoch, done = self._resumes_at
         self._progress = EpochProgress(epoch)
         if checkpoint is None:
             return
-        position = read_position(Path(checkpoint), self._job.rank)
-        if position and position.layout in (self._layout, []) and not self.trainer.args.ignore_data_skip:
+        if position := self._position:
             position = position if position.layout else position.at(epoch, done)
             self._progress = msgspec.structs.replace(position.progress, begun=True, saved_step=0)
             self._start = Cursor.decode(position.cursor) if position.cursor else None
             state = self.trainer.state
             self.trainer.control.should_training_stop |= state.global_step >= state.max_steps
             self._progress.begun = self._progress.done > 0 or not self.trainer.control.should_training_stop
-            generators.restore(msgspec.msgpack.decode(position.generators))
+            if position.generators:
+                generators.restore(msgspec.msgpack.decode(position.generators))
         elif done:
             self._progress = EpochProgress(epoch, done, skipped=done, generators_from=checkpoint)
         else:
@@ -165,9 +194,6 @@ class AttachedTrain:
 
     def _run_epochs(self, **arguments: Any) -> None:
         trainer, loader = self.trainer, arguments["train_dataloader"]
-        self._batches, accumulate = arguments["steps_in_epoch"], trainer.args.gradient_accumulation_steps
-        samples = loaders.length(getattr(loader, "dataset", None))
-        self._layout = [self._job.world_size, self._batches * bool(samples), samples or 0, accumulate]
         self._resume(arguments["resume_from_checkpoint"])
         self._take_state()
         if self._training.leads:
@@ -262,6 +288,7 @@ class AttachedTrain:
             saved_step=last.saved_step,
             grad_norm=last.grad_norm,
             learning_rate=last.learning_rate,
+            more_steps=last.more_steps,
         )
         return self._stock["on_epoch_end"](*args, **kwargs)
 

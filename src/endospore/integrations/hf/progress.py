@@ -28,6 +28,7 @@ class EpochProgress(msgspec.Struct):
         generators_from: The checkpoint whose generators are due after the next batches are loaded.
         saved_step: The last that the trainer itself saved.
         grad_norm, learning_rate: Of an epoch's last step, for the log at its end.
+        more_steps: What changes of the world size have added to the steps that the epochs would have.
     """
 
     epoch: int
@@ -38,6 +39,7 @@ class EpochProgress(msgspec.Struct):
     saved_step: int = 0
     grad_norm: float | None = None
     learning_rate: float | None = None
+    more_steps: int = 0
 
 
 class ResumePosition(msgspec.Struct):

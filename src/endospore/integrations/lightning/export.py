@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import torch
 
 from endospore.api.loading import load
 from endospore.api.saving import save
 from endospore.integrations.trainer_export import JobCheckpoint, sync_tree, with_numbered_params
 from endospore.pytorch.state.serialization import unpack
 from endospore.recovery.runtime.cursor import Cursor
+from endospore.recovery.state.registry import GENERATORS
 
 CONSTANT_FILE = "constant.safetensors"
 """In the template: the parts of a checkpoint that training does not change."""
@@ -23,6 +25,8 @@ WRITTEN_FILE = "written"
 """In the template: the path of a checkpoint that the workers wrote themselves as they stopped."""
 RESCUED = "rescued-step="
 """Begins the name of a checkpoint that lacks what the script's `on_save_checkpoint` would have added."""
+PLACES = "endospore_places"
+"""A key of the checkpoint: each rank's place in the data and its generators, which Lightning lacks."""
 MODEL, LOOPS, SCALER = "model", "lightning_loops", "scaler"
 
 _log = logging.getLogger("endospore")
@@ -87,6 +91,7 @@ def export(saved: JobCheckpoint) -> Path:
         **states(recipe.others),
     }
     as_lightning_saves(checkpoint)
+    add_places(checkpoint, [(record.cursor, record.entries[GENERATORS]) for record in saved.records])
     if recipe.hooks:
         path = Path(recipe.folder, f"{RESCUED}{checkpoint['global_step']}{recipe.extension}")
         shutil.rmtree(state := job_state_of(path), ignore_errors=True)
@@ -94,7 +99,7 @@ def export(saved: JobCheckpoint) -> Path:
         sync_tree(state)  # Before the file, so that a rescued file always has all of its state.
         _log.warning(
             'endospore: the last checkpoint lacks what %s would add. ckpt_path="last" resumes from it '
-            "under `endospore run`, with the same number of workers.",
+            "under `endospore run`.",
             " and ".join(recipe.hooks),
         )
     else:
@@ -103,6 +108,17 @@ def export(saved: JobCheckpoint) -> Path:
         path.unlink()
     save(checkpoint, path, format="torch", local=True)
     return path
+
+
+def add_places(checkpoint: dict[str, Any], places: list[tuple[bytes, bytes]]) -> None:
+    """Add each rank's cursor and generators, as a tensor, which every way to load a checkpoint allows."""
+    checkpoint[PLACES] = torch.frombuffer(bytearray(msgspec.msgpack.encode(places)), dtype=torch.uint8)
+
+
+def places_in(checkpoint: dict[str, Any]) -> list[tuple[bytes, bytes]]:
+    if (data := checkpoint.get(PLACES)) is None:
+        return []
+    return msgspec.msgpack.decode(data.cpu().numpy().tobytes(), type=list[tuple[bytes, bytes]])
 
 
 def job_state_of(rescued: Path) -> Path:

@@ -98,6 +98,27 @@ class Fetcher:
         self._batch = [batch]
         self.done = self._loop.look_ahead() if count is None else progress.current.ready + 1 >= count
 
+    def count_anew(self) -> None:
+        """If another world size left the place in the epoch, set Lightning's counters for this one."""
+        position, progress = self._job.cursor, self._trainer.fit_loop.epoch_loop.batch_progress
+        if not (cursor := Cursor.decode(position)).left_by or progress.is_last_batch:
+            return
+        taken, left_out = self.source.batches_behind(position)
+        done, count = taken + left_out, length(self._combined)
+        if count is not None and done >= count:  # Lightning ends an epoch only after a batch.
+            done, taken = count - 1, cursor.taken - 1 if left_out == count else taken
+        progress.current.increment_by(done - progress.current.ready)
+        self._loops.place.taken = taken
+
+    def start_of_epoch(self) -> Cursor:
+        """Where the epoch's steps begin. A pass that was begun on other data does not count."""
+        epoch, start = self._trainer.current_epoch, self._loops.place.start
+        if start and self.source.can_go_to(start):
+            return Cursor.decode(start)
+        if start:
+            self._loops.place.taken = 0
+        return Cursor(epoch, epoch)
+
     def uncounted(self) -> int:
         """How many batches the job has taken that Lightning has not counted."""
         return Cursor.decode(self._job.cursor).taken - self._loops.place.taken

@@ -9,6 +9,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import msgspec
+
 from endospore.errors import RecoveryError
 from endospore.integrations import trainer_job
 from endospore.integrations.lightning import (
@@ -22,9 +24,11 @@ from endospore.integrations.lightning import (
 from endospore.integrations.lightning.library import overrides, part, replaced, wrapped
 from endospore.integrations.lightning.loop import Epochs
 from endospore.integrations.trainer_job import TrainerSession
+from endospore.pytorch.state import generators
 from endospore.recovery import observer
 from endospore.recovery.job import open_job
 from endospore.recovery.protocol.messages import RESUME_ME
+from endospore.recovery.runtime.cursor import Cursor, for_another_world_size
 
 NAME = "Lightning's Trainer"
 
@@ -42,6 +46,7 @@ class AttachedFit:
         self._select: Callable[[], Any] = lambda: None
         self._changed: set[str] = set()  # Attributes that work which a replacement leaves out has changed.
         self._lacks_checkpoint = self._wants_last = False
+        self._places: list[tuple[bytes, bytes]] = []
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -121,6 +126,19 @@ class AttachedFit:
         else:
             chosen, self._lacks_checkpoint = json.loads(training.job.from_rank_0(self._choose) or "")
         self._unless_alone(lambda: stock(chosen, *args))
+        self._places = export.places_in(self._trainer._checkpoint_connector._loaded_checkpoint)
+
+    def _go_on_in_epoch(self) -> None:
+        """Lightning would take the rest of an epoch from the loader's start. Our checkpoints know better."""
+        job, fit_loop, places = self._training.job, self._trainer.fit_loop, self._places
+        if is_same_size := len(places) == job.world_size:
+            position, drawn = places[job.rank]
+            generators.restore(msgspec.msgpack.decode(drawn))
+        if not places or not fit_loop.restarted_mid_epoch or fit_loop.epoch_loop.batch_progress.is_last_batch:
+            return
+        position = position if is_same_size else for_another_world_size([cursor for cursor, _ in places])
+        if position and (cursor := Cursor.decode(position)).epoch == self._trainer.current_epoch:
+            self._epochs.loops.place = state.DataProgress(position, taken=cursor.taken)
 
     def _choose(self) -> str:
         """As JSON: the checkpoint to resume, and whether the first worker's has since been overwritten."""
@@ -157,6 +175,7 @@ class AttachedFit:
             return
         fit_loop.reset()
         fit_loop.on_run_start()
+        self._go_on_in_epoch()
         last = self._take_state()
         self._epochs.on_start.append(self._require_state)
         try:

@@ -10,14 +10,17 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import torch
 
 from endospore.api.saving import save
 from endospore.integrations import trainer_export
 from endospore.integrations.lightning import export, hyperparameters
 from endospore.integrations.lightning.library import overrides, part, wrapped
-from endospore.integrations.trainer_job import TrainerSession, say
+from endospore.integrations.trainer_job import TrainerSession
+from endospore.pytorch.comm.gather import all_gather_bytes
 from endospore.pytorch.data.loaders import is_stateful
 from endospore.pytorch.patching import patch
+from endospore.pytorch.state import generators
 
 
 def model_checkpoints(trainer: Any) -> list[Any]:
@@ -41,11 +44,7 @@ def resume_rescued(trainer: Any, training: TrainerSession, chosen: Any, *, wants
         folders = filter(is_local, [*(c.dirpath for c in model_checkpoints(trainer)), training.output])
         files += [file for folder in folders for file in Path(folder).glob(f"{export.RESCUED}*")]
     newest = max(filter(Path.exists, files), key=lambda file: file.stat().st_mtime_ns, default=None)
-    size = newest and trainer_export.saved_world_size(export.job_state_of(newest))
-    if newest is None or size is None:
-        return False
-    if size != training.job.world_size:
-        say(f"the state beside {newest} is not used, since only {size} workers can resume from it.")
+    if newest is None or trainer_export.saved_world_size(export.job_state_of(newest)) is None:
         return False
     for step in export.job_state_of(newest).glob("step-*"):
         shutil.copytree(step, partial := training.folder / ".rescued", dirs_exist_ok=True)
@@ -102,7 +101,7 @@ class LastCheckpoint:
     def __init__(self, trainer: Any, training: TrainerSession, **names: Any) -> None:
         keeper = min(model_checkpoints(trainer), key=lambda callback: not callback.save_last, default=None)
         loaders = trainer.fit_loop._combined_loader
-        self._trainer = trainer
+        self._trainer, self._job = trainer, training.job
         self._recipe = export.LightningRecipe(
             folder=str(keeper.dirpath if keeper and is_local(keeper.dirpath) else training.output),
             last=keeper.CHECKPOINT_NAME_LAST if keeper else "last",
@@ -126,6 +125,9 @@ class LastCheckpoint:
             return
         checkpoint = trainer._checkpoint_connector.dump_checkpoint(False)
         export.as_lightning_saves(checkpoint)
+        own = msgspec.msgpack.encode((self._job.cursor, msgspec.msgpack.encode(generators.capture())))
+        places = all_gather_bytes(own, torch.device("cpu")) if trainer.world_size > 1 else [own]
+        export.add_places(checkpoint, [msgspec.msgpack.decode(place) for place in places])
         path = trainer.strategy.broadcast(export.name_as_last(checkpoint, recipe))
         if trainer.is_global_zero and path.is_symlink():
             path.unlink()

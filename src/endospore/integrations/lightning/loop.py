@@ -17,7 +17,6 @@ from endospore.integrations.lightning.library import part, replaced, wrapped
 from endospore.integrations.lightning.state import Loops
 from endospore.integrations.trainer_loop import TrainerLoop
 from endospore.recovery.attached import AttachedJob
-from endospore.recovery.runtime.cursor import Cursor
 
 
 class Epochs:
@@ -81,7 +80,7 @@ class Epochs:
         fit_loop.on_run_end()
 
     def _run_epoch(self, fetcher: Fetcher) -> None:
-        epoch_loop, epoch = self._epoch_loop, self._trainer.current_epoch
+        epoch_loop = self._epoch_loop
         epoch_loop.reset()
         with replaced(fetcher, "is_in_epoch", True):
             epoch_loop.on_run_start(fetcher)
@@ -90,18 +89,21 @@ class Epochs:
                 epoch_loop.advance(fetcher)
                 epoch_loop.on_advance_end(fetcher)
                 epoch_loop.on_iteration_done()
-        start = self.loops.place.start
         self._loop.run_epoch(
             fetcher.loader,
             self._run_steps,
-            start=Cursor.decode(start) if start else Cursor(epoch, epoch),
+            start=fetcher.start_of_epoch(),
             accumulate=1,
-            until=self._is_epoch_over,
+            until=self._has_no_more_steps,
             source=fetcher.source,
             closures=True,
         )
         if not self.loops.place.start:  # Lightning goes on with a pass that it has not touched.
             fetcher.close()
+
+    def _has_no_more_steps(self) -> bool:
+        self._fetcher.count_anew()
+        return self._is_epoch_over()
 
     def _is_epoch_over(self) -> bool:
         return self.loops.place.ends_epoch or bool(self._epoch_loop.done)

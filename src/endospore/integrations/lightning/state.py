@@ -125,10 +125,12 @@ class LoggedValues:
     def state_dict(self) -> dict[str, Any]:
         connector, results = vars(self._trainer._logger_connector), self._trainer.fit_loop.epoch_loop._results
         values = [connector[name] for name in _CONNECTOR], {k: self._taken(v) for k, v in results.items()}
-        return {"encoded": self._encoder.encode(values)}
+        return {"encoded": self._encoder.encode(values), "ranks": self._trainer.world_size}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         latest, gathered = Decoder().decode(loads(state["encoded"]))
+        if state.get("ranks", self._trainer.world_size) != self._trainer.world_size:
+            gathered = {}  # It is rank 0's alone, and says how to reduce over those ranks.
         vars(self._trainer._logger_connector).update(zip(_CONNECTOR, latest, strict=True))
         epoch_loop = self._trainer.fit_loop.epoch_loop
         for results in (epoch_loop._results, epoch_loop.val_loop._results):  # A validation leaves nothing.
