@@ -65,7 +65,7 @@ class Connection:
 
 
 class Crowd:
-    """Sharded ranks, so that each has its own fingerprint. The head's have a connection each, as in a run.
+    """Sharded ranks, so that each has its own fingerprint.
 
     Attributes:
         counts: Messages and bytes, into the server and out of it.
@@ -73,9 +73,8 @@ class Crowd:
 
     def __init__(self, port, size, *, relayed=True):
         self.counts, self.number, self.random = Counter(), 0, random.Random(0)
-        direct = PER_NODE if relayed else size
-        shares = [range(rank, rank + 1) for rank in range(direct)]
-        shares += [range(first, first + PER_NODE) for first in range(direct, size, PER_NODE)]
+        each = PER_NODE if relayed else 1
+        shares = [range(first, first + each) for first in range(0, size, each)]
         self.connections = [Connection(port, ranks, self.counts) for ranks in shares]
         self.send(lambda rank: m.Hello(rank, 0, 1000 + rank, None, None, RecoveryConfig(), 1))
         self.expect(m.Welcome)
@@ -110,7 +109,8 @@ class Crowd:
 
         def vote(rank):
             fingerprint, costs = self.random.getrandbits(32), {"snapshot_s": dice(), "audit_s": dice()}
-            return m.Vote(1, m.Point(self.number), "gate", {"loss": float(rank)}, fingerprint, **costs)
+            point, metrics = m.Point(self.number), {"loss": float(rank)}
+            return m.Vote(1, point, "gate", metrics, fingerprint, snapshot=m.Point(0), **costs)
 
         self.send(vote)
         self.expect(m.Proceed)

@@ -13,7 +13,7 @@ from endospore.recovery.config import apply_ms_enable_tft
 from endospore.recovery.protocol import messages as m
 from endospore.recovery.protocol.actions import EndRun, Evict, RestartAll
 from endospore.recovery.protocol.coordinator import Coordinator
-from endospore.recovery.protocol.node_messages import AlikeReports, AlikeVotes
+from endospore.recovery.protocol.node_messages import AlikeVotes
 from endospore.recovery.protocol.policy import Supervision
 from endospore.recovery.protocol.tally import Tally
 from endospore.recovery.protocol.trends import Trends
@@ -414,7 +414,7 @@ def test_snapshots_come_more_often_once_rollbacks_have_lost_steps():
 
 
 def losses(*values):
-    tally = Tally()
+    tally = Tally(len(values))
     for rank, value in enumerate(values):
         tally.add(AlikeVotes.of(rank, m.Vote(1, m.Point(1), "gate", {"loss": value})))
     return tally
@@ -427,7 +427,7 @@ def test_trends_show_spikes_stragglers_and_an_affordable_interval():
         trends.note_step({"loss": 2.0}, 0.1)
     assert trends.spike(losses(2.0, 9.0), 5) is None
     assert trends.spike(losses(2.0, 30.0), 5)[0] == 1
-    reports = [trends.new_stragglers([AlikeReports([0, 1, 2], 1, 1, {}, [0.1, 0.3, 0.1])]) for _ in range(30)]
+    reports = [trends.new_stragglers([0.1, 0.3, 0.1]) for _ in range(30)]
     assert [report for report in reports if report] == [{1: pytest.approx(3)}]
     assert [trends.interval(cost_s, 0.04, 1.0) for cost_s in (0.0, 0.001, 0.039)] == [1, 1, 10]
     assert [trends.interval(2.0, 0.04, 1.0, between_s) for between_s in (100, 10_000)] == [200, 500]

@@ -2,8 +2,11 @@
 
 import contextlib
 import itertools
+import math
+import os
 import queue
 import resource
+import socket
 import threading
 from functools import partial
 
@@ -15,9 +18,10 @@ from endospore.host.limits import raise_open_files_limit
 from endospore.recovery.protocol import messages as m
 from endospore.recovery.protocol.node_messages import AlikeReports, AlikeVotes
 from endospore.recovery.protocol.policy import Supervision
+from endospore.recovery.protocol.tally import Reports, Tally
 from endospore.recovery.protocol.watchdog import Watchdog
-from endospore.recovery.rpc import server as server_module
 from endospore.recovery.rpc.channel import Channel
+from endospore.recovery.rpc.event_loop import EventLoop
 from endospore.recovery.rpc.relay import HOST, Relay
 from endospore.recovery.rpc.server import Server
 from tests.recovery.crowd import PER_NODE, TOKEN, Crowd
@@ -37,18 +41,18 @@ def serving(size, on_event=lambda event: None):
 
 
 def test_a_step_costs_the_server_three_messages_a_node_and_few_bytes_a_rank(monkeypatch):
-    monkeypatch.setattr(server_module, "_HEARTBEAT_S", 3600)
-    monkeypatch.setattr(Watchdog, "is_stalled", lambda *_: False)  # However slow this machine is.
+    monkeypatch.setattr(Watchdog, "stall_time", math.inf)  # However slow this machine is.
     size, events = 256, queue.SimpleQueue()
     with serving(size, events.put) as server, contextlib.closing(Crowd(server.port, size)) as crowd:
+        server._keepalive_s = math.inf
         crowd.step()
         crowd.counts.clear()
         crowd.step()
         steps = (e for e in iter(partial(events.get, timeout=60), None) if isinstance(e, kinds.StepEvent))
         assert [step.metrics for step in itertools.islice(steps, 2)] == [{"loss": (size - 1) / 2}] * 2
-    relays = size // PER_NODE - 1
-    assert crowd.counts["messages_in"] == 2 * relays + (2 + 4) * PER_NODE
-    assert crowd.counts["messages_out"] == relays + PER_NODE
+    relays = size // PER_NODE
+    assert crowd.counts["messages_in"] == 2 * relays
+    assert crowd.counts["messages_out"] == relays
     assert crowd.counts["bytes_in"] < 90 * size and crowd.counts["bytes_out"] < 15 * size
 
 
@@ -59,15 +63,59 @@ def test_gathered_messages_give_each_rank_its_own_back():
         8: vote({"loss": 2.0}, 5),
         10: vote({"loss": 3.0}, 5, bad=True),
         11: vote({"other": 4.0}, 5),
+        13: vote({"other": 5.0}, 6),
     }
     groups = AlikeVotes.merge(votes)
-    assert [group.ranks for group in groups] == [[8, 9], [10], [11]]
-    assert {rank: group.of_rank(rank) for group in groups for rank in group.ranks} == votes
+    assert [(group.first, group.end) for group in groups] == [(8, 10), (10, 11), (11, 12), (13, 14)]
+    assert {rank: group.of_rank(rank) for group in groups for rank in range(group.first, group.end)} == votes
     (group,) = AlikeVotes.merge({0: vote(snapshot_s=2.0, audit_s=1.0), 1: vote(snapshot_s=1.0, audit_s=3.0)})
-    assert (group.common.snapshot_s, group.common.audit_s) == (2.0, 3.0)
+    assert (group.snapshot_s, group.audit_s) == (2.0, 3.0)
     reports = {rank: m.Finished(1, 4, {"loss": rank}, rank / 10) for rank in (3, 2)}
     (group,) = AlikeReports.merge(reports)
-    assert {rank: group.of_rank(rank) for rank in group.ranks} == reports
+    assert {rank: group.of_rank(rank) for rank in (2, 3)} == reports
+
+
+def test_groups_are_counted_by_rank_in_whatever_order_they_come():
+    votes, reports, vote = Tally(5), Reports(5), partial(m.Vote, 1, m.Point(3), "gate")
+    for ranks in ([3, 4], [0], [0], [1, 2]):  # A vote that comes twice counts once.
+        assert votes.missing
+        own = {r: vote({"loss": r % 3.5}, -r << 40, audit_s=r, host=r // 2) for r in ranks}
+        for group in AlikeVotes.merge(own):
+            votes.add(group)
+    assert (votes.missing, votes.audit_s, votes.fingerprints) == (0, 4, [-r << 40 for r in range(5)])
+    assert [votes[rank].host for rank in range(5)] == [0, 0, 1, 1, 2]
+    assert (votes.mean_metrics(), votes.rank_of_highest("loss")) == ({"loss": 1.3}, 3)
+    for ranks in ([3, 4], [0, 1, 2]):
+        for group in AlikeReports.merge({r: m.Finished(1, 4, {"x": r} if r else {}, r / 8) for r in ranks}):
+            reports.add(group)
+    assert (reports.missing, reports.mean_metrics()) == (0, {"x": 2.5})
+    assert reports.work_s == [rank / 8 for rank in range(5)]
+
+
+def test_the_timeout_follows_the_slowest_of_the_last_thousand_steps():
+    watchdog, timeouts_s = Watchdog(0), []
+    for duration_s in [9, 7, *[1] * 1000]:
+        watchdog.note_step(duration_s)
+        timeouts_s.append(watchdog.timeout_s)
+    assert timeouts_s[-3:] == [90, 70, 30]
+
+
+def test_a_socket_that_gets_a_closed_ones_number_does_not_get_its_turn():
+    def replace_the_other(at):
+        loop.ignore(other := pairs[1 - at][0])
+        pairs.append(socket.socketpair())
+        os.dup2(pairs[-1][0].fileno(), other.fileno())
+        loop.watch(other, partial(pytest.fail, "it has no input"))
+
+    with contextlib.closing(EventLoop(60)) as loop:
+        pairs = [socket.socketpair(), socket.socketpair()]
+        for at, (near, far) in enumerate(pairs):
+            far.send(b"!")
+            loop.watch(near, partial(replace_the_other, at))
+        loop.run(partial(loop.finish, 0))
+    assert len(pairs) == 3
+    for end in itertools.chain(*pairs):
+        end.close()
 
 
 @pytest.mark.parametrize(

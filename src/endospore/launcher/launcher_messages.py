@@ -5,7 +5,7 @@ from __future__ import annotations
 from endospore.recovery.hostmem.placement import Placement
 from endospore.recovery.protocol.messages import Message
 
-VERSION = 6
+VERSION = 7
 
 
 class Outcome(Message, frozen=True):

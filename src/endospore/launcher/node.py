@@ -66,7 +66,7 @@ class Node:
         self._index, self._first_rank = 0, 0
         self._assignment: m.Assignment | None = None
         self._slot_server: SlotServer | None = None
-        self._relay: Relay | None = None  # The head's workers need none.
+        self._relay: Relay | None = None  # A head that starts alone needs none.
         self._workers: dict[int, WorkerProcess] = {}
         self._starts: dict[int, m.Start] = {}
         self._survivors: set[int] = set()  # They have trained, and so can go on under a new head.
@@ -248,7 +248,7 @@ class Node:
         if self._relay:
             self._relay.close()
         self._relay = None
-        if assignment.head != self.name:
+        if assignment.head != self.name or len(assignment.placement.nodes) > 1:
             coordinator, silence_s = (
                 (assignment.host, assignment.coordinator_port),
                 config.rendezvous.silence_s,

@@ -7,6 +7,7 @@ at most five a rank.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from endospore.recovery.protocol import faults, giving_up, joining, voting
@@ -29,22 +30,34 @@ class Coordinator(RunState):
         if self.schedule.stopping:
             return "stopping"
         if self.schedule.paused:  # Any other full count of votes is answered at once.
-            return "paused" if len(workers.votes) == self.size else "pausing"
+            return "pausing" if workers.votes.missing else "paused"
         return "training"
 
     @property
     def job_is_open(self) -> bool:
         return self.workers.job is not None
 
+    @property
+    def alert_from(self) -> float:
+        """From when it looks for hangs, and so needs heartbeats. While steps go by, that stays ahead."""
+        is_training = self.workers.restored is not None and not self.workers.recovery
+        return self.watchdog.stall_time if is_training else -math.inf
+
+    @property
+    def awaited(self) -> int:
+        """How many ranks have yet to vote or report, in a round that others have begun."""
+        missing = min(self.workers.votes.missing, self.workers.reports.missing)
+        return missing if missing < self.size else 0
+
     def is_alert(self, now: float) -> bool:
-        """Whether it looks for hangs, and so needs heartbeats. While steps go by, it does not."""
-        return self.workers.restored is None or bool(self.workers.recovery) or self.watchdog.is_stalled(now)
+        return now >= self.alert_from
 
     def receive_alike(self, group: n.AlikeVotes | n.AlikeReports, now: float) -> list[Action]:
         """Like `receive` for each of the ranks."""
         self.now = now
         if self.over or self.workers.evicted:
-            return [action for rank in group.ranks for action in self.receive(rank, group.of_rank(rank), now)]
+            ranks = range(group.first, group.end)
+            return [action for rank in ranks for action in self.receive(rank, group.of_rank(rank), now)]
         if isinstance(group, n.AlikeVotes):
             if group.common.stop:
                 self._obey("stop")
@@ -68,22 +81,22 @@ class Coordinator(RunState):
         self.now = now
         if self.over or rank in self.workers.evicted:  # A hung worker can come to life while it is killed.
             return []
-        if isinstance(message, m.Vote | m.Heartbeat) and message.stop:
+        if isinstance(message, (m.Vote, m.Heartbeat)) and message.stop:
             self._obey("stop")
-        match message:
+        match message:  # The most frequent come first.
+            case m.Vote() if message.generation == self.generation:
+                voting.on_votes(self, n.AlikeVotes.of(rank, message))
+            case m.Finished() if message.generation == self.generation:
+                voting.on_reports(self, n.AlikeReports.of(rank, message))
+            case m.Heartbeat() if rank in self.workers.pids:
+                self.watchdog.hear(rank, message, now)
+                voting.on_heartbeat(self, rank, message)
             case m.Hello():
                 joining.on_hello(self, rank, message)
             case m.Opened(folder) if not self.workers.plan:
                 joining.on_opened(self, folder)
             case m.Standby():
                 self.workers.allows_standby = not self.ordinal  # No replacement reaches a later job.
-            case m.Heartbeat() if rank in self.workers.pids:
-                self.watchdog.hear(rank, message, now)
-                voting.on_heartbeat(self, rank, message)
-            case m.Vote() if message.generation == self.generation:
-                voting.on_votes(self, n.AlikeVotes.of(rank, message))
-            case m.Finished() if message.generation == self.generation:
-                voting.on_reports(self, n.AlikeReports.of(rank, message))
             case m.Halt() if message.generation == self.generation:
                 faults.on_halt(self, rank, message)
             case m.SaveDone():

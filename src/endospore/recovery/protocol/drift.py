@@ -31,9 +31,8 @@ class DriftCheck:
     def judge(self, votes: Tally, difference: str | None, *, restored: int, can_redo: bool) -> Verdict | None:
         """Take each boundary's votes, with how replicas differ there, and the step that was last restored."""
         step, is_suspect = votes[0].point.step, restored > 0 and votes[0].point.step == restored + 1
-        fingerprints = votes.fingerprints
         if (drift := self._drift) and step >= drift.step:
-            self._drift, is_suspect = None, fingerprints != drift.fingerprints
+            self._drift, is_suspect = None, votes.fingerprints != drift.fingerprints
             if restored >= drift.step:  # That step was saved before the difference showed.
                 return "doubt", f"after a recovery, {drift.difference}"
             if is_suspect and not difference:
@@ -44,7 +43,7 @@ class DriftCheck:
             return ("warn", f"from step {step} on, {difference}") if step > 1 else None
         detail = f"{difference} after step {step}, though they were equal before it"
         if can_redo:
-            self._drift = _Drift(step, fingerprints, difference)
+            self._drift = _Drift(step, votes.fingerprints, difference)
             return "redo", detail
         if all(vote.synced for vote in votes.common):
             return "give-up", f"{detail}. Protect what makes them differ, and start again"

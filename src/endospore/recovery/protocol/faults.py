@@ -16,7 +16,7 @@ from endospore.recovery.protocol.actions import Evict, Replace
 from endospore.recovery.protocol.planning import RecoveryPlan, RecoveryRound, common_snapshots, groups_to_keep
 from endospore.recovery.protocol.policy import Fault, Response, choose_response
 from endospore.recovery.protocol.run_state import RunState, SentPlan
-from endospore.recovery.protocol.tally import Tally
+from endospore.recovery.protocol.tally import Reports, Tally
 
 
 def interrupt(run: RunState, lost: Sequence[int] = ()) -> RecoveryRound:
@@ -25,7 +25,7 @@ def interrupt(run: RunState, lost: Sequence[int] = ()) -> RecoveryRound:
     run.watchdog.note_progress(run.now)
     recovery = workers.recovery = workers.recovery or RecoveryRound()
     if not recovery.interrupted:
-        recovery.interrupted, workers.votes = True, Tally()
+        recovery.interrupted, workers.votes = True, Tally(run.size)
         run.send(workers.pids if workers.welcomed else (), m.Interrupt(run.generation, tuple(lost)))
     return recovery
 
@@ -36,7 +36,7 @@ def reject(run: RunState) -> RecoveryRound:
     if any(vote.in_flight for vote in workers.votes.common):
         return interrupt(run)
     run.watchdog.note_progress(run.now)
-    workers.recovery, workers.votes = RecoveryRound(), Tally()
+    workers.recovery, workers.votes = RecoveryRound(), Tally(run.size)
     run.send(range(run.size), m.Reject())
     return workers.recovery
 
@@ -113,10 +113,11 @@ def look_for_hangs(run: RunState) -> None:
         expected, arrived = set(recovery.writers), set[int]()
     else:
         expected = set(range(run.size)) - (recovery.lost if recovery else set())
-        arrived = {*(recovery.halts if recovery else ()), *workers.votes}
-        if run.watchdog.times_steps_only and any(vote.purpose == "close" for vote in workers.votes.values()):
-            arrived -= workers.votes.keys()  # These have ended their script, and wait for nobody.
-            expected -= workers.votes.keys()
+        voters = workers.votes.by_rank().keys()
+        arrived = {*(recovery.halts if recovery else ()), *voters}
+        if run.watchdog.times_steps_only and any(vote.purpose == "close" for vote in workers.votes.common):
+            arrived -= voters  # These have ended their script, and wait for nobody.
+            expected -= voters
         patience_s = giving_up.LAST_BREATH_WAIT_S + 2 * workers.gate_s
         if recovery and recovery.give_up and run.watchdog.stalled_s(run.now) > patience_s:
             write_off(run, recovery, expected - arrived)
@@ -181,7 +182,7 @@ def _decide(run: RunState, recovery: RecoveryRound) -> None:
 def _send_plan(run: RunState, recovery: RecoveryRound, plan: RecoveryPlan, keepers: set[int]) -> None:
     workers, fresh = run.workers, all(halt.fresh for halt in recovery.halts.values())
     run.generation += recovery.interrupted
-    workers.recovery, workers.restored, workers.reports, workers.reported = None, None, [], 0
+    workers.recovery, workers.restored, workers.reports = None, None, Reports(run.size)
     workers.plan = SentPlan(plan.source, run.now, fresh)
     run.watchdog.note_progress(run.now)
     held = set() if plan.source == "checkpoint" else common_snapshots(recovery.halts)

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
+from struct import pack
+from typing import Final, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -16,62 +20,76 @@ from endospore.recovery.protocol.messages import (
     Vote,
 )
 
+_M = TypeVar("_M", Vote, Finished)
+FLOAT: Final = "d"
+INT: Final = "q"
+"""A column has a value for each of a run of ranks, as the bytes of an `array` of one of these types."""
+
 
 class AlikeVotes(Message, frozen=True, gc=False):
-    """Votes that differ only in what has a column here, and in costs, of which `common` has the highest."""
+    """The votes of the ranks from `first` up to `end`, which are `common` but for the fields that follow it.
 
-    ranks: list[int]
+    Of their costs, only the highest are kept.
+    """
+
+    first: int
+    end: int
     common: Vote
-    metrics: dict[str, list[float]]
-    fingerprints: list[int]
+    metrics: dict[str, bytes]
+    fingerprints: bytes
+    snapshot_s: float
+    audit_s: float
 
     @classmethod
     def of(cls, rank: int, vote: Vote) -> AlikeVotes:
-        return cls([rank], vote, _columns([vote]), [vote.fingerprint])
+        metrics = {name: pack(FLOAT, value) for name, value in vote.metrics.items()}
+        return cls(rank, rank + 1, vote, metrics, pack(INT, vote.fingerprint), vote.snapshot_s, vote.audit_s)
 
     @classmethod
     def merge(cls, votes: Mapping[int, Vote]) -> list[AlikeVotes]:
-        blanked = {
-            rank: replace(vote, metrics={}, fingerprint=0, snapshot_s=0.0, audit_s=0.0)
-            for rank, vote in votes.items()
-        }
+        def common(vote: Vote) -> Vote:
+            return replace(vote, metrics={}, fingerprint=0, snapshot_s=0.0, audit_s=0.0)
+
         merged = []
-        for ranks in _alike({rank: (vote, votes[rank].metrics.keys()) for rank, vote in blanked.items()}):
-            own = [votes[rank] for rank in ranks]
-            snapshot_s, audit_s = max(vote.snapshot_s for vote in own), max(vote.audit_s for vote in own)
-            common = replace(blanked[ranks[0]], snapshot_s=snapshot_s, audit_s=audit_s)
-            merged.append(cls(ranks, common, _columns(own), [vote.fingerprint for vote in own]))
+        for first, end, own in _runs(votes, common):
+            costs = max(vote.snapshot_s for vote in own), max(vote.audit_s for vote in own)
+            fingerprints = array(INT, [vote.fingerprint for vote in own]).tobytes()
+            merged.append(cls(first, end, common(own[0]), _columns(own), fingerprints, *costs))
         return merged
 
     def of_rank(self, rank: int) -> Vote:
-        at = self.ranks.index(rank)
-        return replace(self.common, metrics=_row(self.metrics, at), fingerprint=self.fingerprints[at])
+        at = rank - self.first
+        own = replace(
+            self.common, metrics=_row(self.metrics, at), fingerprint=array(INT, self.fingerprints)[at]
+        )
+        return replace(own, snapshot_s=self.snapshot_s, audit_s=self.audit_s)
 
 
 class AlikeReports(Message, frozen=True, gc=False):
-    """The `Finished` of several ranks."""
+    """The `Finished` of the ranks from `first` up to `end`."""
 
-    ranks: list[int]
+    first: int
+    end: int
     generation: int
     step: int
-    metrics: dict[str, list[float]]
-    work_s: list[float]
+    metrics: dict[str, bytes]
+    work_s: bytes
 
     @classmethod
     def of(cls, rank: int, report: Finished) -> AlikeReports:
-        return cls([rank], report.generation, report.step, _columns([report]), [report.work_s])
+        metrics = {name: pack(FLOAT, value) for name, value in report.metrics.items()}
+        return cls(rank, rank + 1, report.generation, report.step, metrics, pack(FLOAT, report.work_s))
 
     @classmethod
     def merge(cls, reports: Mapping[int, Finished]) -> list[AlikeReports]:
-        merged = []
-        for ranks in _alike({rank: (r.generation, r.step, r.metrics.keys()) for rank, r in reports.items()}):
-            own = [reports[rank] for rank in ranks]
-            merged.append(cls(ranks, own[0].generation, own[0].step, _columns(own), [r.work_s for r in own]))
-        return merged
+        return [
+            cls(first, end, own[0].generation, own[0].step, _columns(own), _column(r.work_s for r in own))
+            for first, end, own in _runs(reports, lambda report: (report.generation, report.step))
+        ]
 
     def of_rank(self, rank: int) -> Finished:
-        at = self.ranks.index(rank)
-        return Finished(self.generation, self.step, _row(self.metrics, at), self.work_s[at])
+        at = rank - self.first
+        return Finished(self.generation, self.step, _row(self.metrics, at), array(FLOAT, self.work_s)[at])
 
 
 class Heard(Struct, frozen=True, array_like=True, gc=False):
@@ -118,19 +136,25 @@ Gathered = AlikeVotes | AlikeReports | Heartbeats | Relayed
 ToRelay = Admitted | Deliver
 
 
-def _alike(keys: Mapping[int, object]) -> list[list[int]]:
-    groups: list[list[int]] = []
-    for rank in sorted(keys):
-        if group := next((group for group in groups if keys[group[0]] == keys[rank]), None):
-            group.append(rank)
-        else:
-            groups.append([rank])
-    return groups
+def _runs(messages: Mapping[int, _M], key: Callable[[_M], object]) -> Iterator[tuple[int, int, list[_M]]]:
+    """Each run of consecutive ranks with equal keys and names of metrics: its bounds, and its messages."""
+
+    def likeness(item: tuple[int, int]) -> object:
+        place, rank = item
+        return rank - place, key(messages[rank]), messages[rank].metrics.keys()
+
+    for _, run in groupby(enumerate(sorted(messages)), likeness):
+        ranks = [rank for _, rank in run]
+        yield ranks[0], ranks[-1] + 1, [messages[rank] for rank in ranks]
 
 
-def _columns(messages: Sequence[Vote | Finished]) -> dict[str, list[float]]:
-    return {name: [message.metrics[name] for message in messages] for name in messages[0].metrics}
+def _column(values: Iterable[float]) -> bytes:
+    return array(FLOAT, values).tobytes()
 
 
-def _row(columns: dict[str, list[float]], index: int) -> dict[str, float]:
-    return {name: column[index] for name, column in columns.items()}
+def _columns(messages: Sequence[Vote | Finished]) -> dict[str, bytes]:
+    return {name: _column(message.metrics[name] for message in messages) for name in messages[0].metrics}
+
+
+def _row(columns: dict[str, bytes], index: int) -> dict[str, float]:
+    return {name: array(FLOAT, column)[index] for name, column in columns.items()}

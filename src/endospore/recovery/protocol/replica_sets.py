@@ -32,9 +32,10 @@ class ReplicaSets:
 
     def restore(self, votes: Tally, *, from_records: bool) -> None:
         """Take the votes that follow a restore. A checkpoint's records know of earlier differences."""
-        self._hosts = [votes[rank].host for rank in range(len(votes))]
+        own = votes.by_rank()
+        self._hosts = [vote.host for vote in own.values()]
         if from_records:
-            self.lowest = _partition([(low, votes[rank].replica) for rank, low in enumerate(self.lowest)])
+            self.lowest = _partition([(low, own[rank].replica) for rank, low in enumerate(self.lowest)])
         self.split(votes)
         self._before = self.lowest
 

@@ -11,12 +11,11 @@ from endospore.recovery.protocol import messages as m
 from endospore.recovery.protocol.actions import Action, Log, Send
 from endospore.recovery.protocol.drift import DriftCheck
 from endospore.recovery.protocol.history import FaultHistory
-from endospore.recovery.protocol.node_messages import AlikeReports, AlikeVotes
 from endospore.recovery.protocol.planning import RecoveryRound
 from endospore.recovery.protocol.policy import Supervision
 from endospore.recovery.protocol.replica_sets import ReplicaSets
 from endospore.recovery.protocol.schedule import Schedule
-from endospore.recovery.protocol.tally import Tally
+from endospore.recovery.protocol.tally import Reports, Tally
 from endospore.recovery.protocol.trends import Trends
 from endospore.recovery.protocol.watchdog import Watchdog
 
@@ -32,6 +31,9 @@ class SentPlan:
 class WorkerSet:
     """The workers that opened one job together, and their replacements. A restart of all begins another."""
 
+    votes: Tally
+    gate_votes: Tally  # The last step's.
+    reports: Reports
     step_began: float
     kept_at: float  # When the newest snapshot became whole.
     job: m.Hello | None = None  # The first one's.
@@ -41,10 +43,6 @@ class WorkerSet:
     recovery: RecoveryRound | None = None
     plan: SentPlan | None = None  # The last one.
     restored: int | None = None  # The step that the ranks last returned to, once all have.
-    votes: Tally = field(default_factory=Tally)
-    reports: list[AlikeReports] = field(default_factory=list)
-    reported: int = 0  # How many ranks those are of.
-    gate_votes: list[AlikeVotes] = field(default_factory=list)  # The last step's.
     gate_s: float = 0.0  # How long the last step took to reach its gate.
     trends: Trends = field(default_factory=Trends)
     allows_standby: bool = False
@@ -84,7 +82,7 @@ class RunState:
         self.replicas, self.drift = ReplicaSets(self.size), DriftCheck()
 
     def await_workers(self) -> None:
-        self.workers = WorkerSet(step_began=self.now, kept_at=self.now)
+        self.workers = WorkerSet(Tally(self.size), Tally(0), Reports(self.size), self.now, self.now)
 
     def send(self, ranks: Iterable[int], message: m.FromCoordinator) -> None:
         self.actions.append(Send(ranks if isinstance(ranks, range) else list(ranks), message))

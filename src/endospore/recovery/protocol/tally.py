@@ -1,61 +1,97 @@
-"""The votes of one boundary, kept in the groups that they came in."""
+"""One round of votes or of reports. Columns stay packed until the round is whole."""
 
 from __future__ import annotations
 
+from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
-from itertools import chain
 
 from endospore.recovery.protocol.messages import Vote
-from endospore.recovery.protocol.node_messages import AlikeReports, AlikeVotes
+from endospore.recovery.protocol.node_messages import FLOAT, INT, AlikeReports, AlikeVotes
+
+_Columns = dict[int, bytes]  # By their first ranks.
 
 
-class Tally(Mapping[int, Vote]):
-    """Each rank's vote, in the order of arrival. Looking one up is slow, so each step's work uses the rest.
+class _Round:
+    """The metrics so far, and how many ranks are `missing`."""
+
+    def __init__(self, size: int) -> None:
+        self.missing = size
+        self._metrics: dict[str, _Columns] = defaultdict(dict)
+
+    def mean_metrics(self) -> dict[str, float]:
+        """Average each metric over the ranks that reported it."""
+        values = {name: array(FLOAT, _joined(columns)) for name, columns in self._metrics.items()}
+        return {name: sum(own) / len(own) for name, own in values.items()}
+
+    def rank_of_highest(self, name: str) -> int:
+        columns = self._metrics[name].items()
+        values = {r: v for first, column in columns for r, v in enumerate(array(FLOAT, column), first)}
+        return max(values, key=values.__getitem__)
+
+
+class Tally(_Round):
+    """The votes so far. A `Vote` here may stand for many, so its metrics, fingerprint and costs are void.
 
     Attributes:
-        common: What the votes of each group have in common.
+        common: Every vote that was cast, though not for each rank that cast it.
+        snapshot_s: The highest of any rank, as is `audit_s`.
     """
 
-    def __init__(self) -> None:
-        self.groups: list[AlikeVotes] = []
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
         self.common: list[Vote] = []
-        self._group_of: dict[int, AlikeVotes] = {}
+        self.snapshot_s = self.audit_s = 0.0
+        self._votes: dict[int, Vote] = {}  # By each group's first rank.
+        self._fingerprints: _Columns = {}
 
     def add(self, group: AlikeVotes) -> None:
-        self.groups.append(group)
-        self.common.append(group.common)
-        self._group_of.update(dict.fromkeys(group.ranks, group))
+        first, common = group.first, self.common
+        if not common or common[-1] != group.common:
+            common.append(group.common)
+        if first not in self._votes:
+            self.missing -= group.end - first
+        self._votes[first], self._fingerprints[first] = common[-1], group.fingerprints
+        for name, column in group.metrics.items():
+            self._metrics[name][first] = column
+        if group.snapshot_s > self.snapshot_s:
+            self.snapshot_s = group.snapshot_s
+        if group.audit_s > self.audit_s:
+            self.audit_s = group.audit_s
 
-    @cached_property
+    @property
     def fingerprints(self) -> list[int]:
         """By rank, once all have voted."""
-        found = [0] * len(self)
-        ranks = chain.from_iterable([group.ranks for group in self.groups])
-        for rank, value in zip(
-            ranks, chain.from_iterable([g.fingerprints for g in self.groups]), strict=True
-        ):
-            found[rank] = value
-        return found
+        return array(INT, _joined(self._fingerprints)).tolist()
 
     def __getitem__(self, rank: int) -> Vote:
-        return self._group_of[rank].of_rank(rank)
+        return self._votes.get(rank) or self.by_rank()[rank]
 
-    def __contains__(self, rank: object) -> bool:
-        return rank in self._group_of
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(self._group_of)
-
-    def __len__(self) -> int:
-        return len(self._group_of)
+    def by_rank(self) -> dict[int, Vote]:
+        return {
+            rank: self._votes[first]
+            for first, column in sorted(self._fingerprints.items())
+            for rank, _ in enumerate(array(INT, column), first)
+        }
 
 
-def mean_metrics(groups: Iterable[AlikeVotes | AlikeReports]) -> dict[str, float]:
-    """Average each metric over the ranks that reported it."""
-    values = defaultdict[str, list[float]](list)
-    for group in sorted(groups, key=lambda group: group.ranks[0]):
+class Reports(_Round):
+    """The reports of a step so far."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self._work_s: _Columns = {}
+
+    def add(self, group: AlikeReports) -> None:
+        self.missing -= group.end - (first := group.first)
+        self._work_s[first] = group.work_s
         for name, column in group.metrics.items():
-            values[name] += column
-    return {name: sum(column) / len(column) for name, column in values.items()}
+            self._metrics[name][first] = column
+
+    @property
+    def work_s(self) -> list[float]:
+        """By rank, once all have reported."""
+        return array(FLOAT, _joined(self._work_s)).tolist()
+
+
+def _joined(columns: _Columns) -> bytes:
+    return b"".join(map(columns.__getitem__, sorted(columns)))

@@ -5,11 +5,9 @@ from __future__ import annotations
 import math
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
-from itertools import chain
 from statistics import median, median_low
 
-from endospore.recovery.protocol.node_messages import AlikeReports
-from endospore.recovery.protocol.tally import Tally, mean_metrics
+from endospore.recovery.protocol.tally import Tally
 
 WATCHED = ("loss", "grad_norm")
 #: Shares of the step time. Where every rank has a replica, snapshots serve only for faults after the update.
@@ -34,22 +32,21 @@ class Trends:
 
     def spike(self, votes: Tally, factor: float) -> tuple[int, str] | None:
         """If a watched metric spikes, return the rank with the largest value and the evidence."""
-        for name, value in mean_metrics(votes.groups).items():
+        for name, value in votes.mean_metrics().items():
             history = self._history.get(name, ())
             if len(history) >= _LEAST_SAMPLES and 0 < factor * (usual := median(history)) < value < math.inf:
-                worst = max(votes, key=lambda rank: votes[rank].metrics.get(name, -math.inf))
-                return worst, f"{name} spiked to {value:.4g} from a median of {usual:.4g}"
+                evidence = f"{name} spiked to {value:.4g} from a median of {usual:.4g}"
+                return votes.rank_of_highest(name), evidence
         return None
 
-    def new_stragglers(self, reports: Sequence[AlikeReports]) -> dict[int, float]:
+    def new_stragglers(self, work_s: Sequence[float]) -> dict[int, float]:
         """Return the ranks that have just completed a streak of slow steps, with how many times slower."""
-        work_s = list(chain.from_iterable([group.work_s for group in reports]))
         if max(work_s) <= _SLOW_FACTOR * min(work_s) + _SLOW_MARGIN_S:  # No need to sort them.
             self._slow_streaks.clear()
             return {}
         usual_s = max(1e-6, median_low(work_s))
-        limit_s, ranks = _SLOW_FACTOR * usual_s + _SLOW_MARGIN_S, (r for g in reports for r in g.ranks)
-        slow = {rank: own_s / usual_s for rank, own_s in zip(ranks, work_s, strict=True) if own_s > limit_s}
+        limit_s = _SLOW_FACTOR * usual_s + _SLOW_MARGIN_S
+        slow = {rank: own_s / usual_s for rank, own_s in enumerate(work_s) if own_s > limit_s}
         self._slow_streaks = Counter({rank: self._slow_streaks[rank] + 1 for rank in slow})
         return {rank: factor for rank, factor in slow.items() if self._slow_streaks[rank] == _SLOW_STEPS}
 

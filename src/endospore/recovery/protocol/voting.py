@@ -8,7 +8,7 @@ from endospore.recovery.protocol import faults
 from endospore.recovery.protocol import messages as m
 from endospore.recovery.protocol import node_messages as n
 from endospore.recovery.protocol.run_state import RunState
-from endospore.recovery.protocol.tally import Tally, mean_metrics
+from endospore.recovery.protocol.tally import Reports, Tally
 from endospore.recovery.protocol.trends import (
     AUDIT_BUDGET,
     REPLICATED_SNAPSHOT_BUDGET,
@@ -21,43 +21,50 @@ def on_votes(run: RunState, group: n.AlikeVotes) -> None:
     run.schedule.save_requested |= vote.save
     if workers.recovery and workers.recovery.interrupted:
         return
-    first = workers.votes.common[0] if workers.votes.common else vote
+    votes = workers.votes
+    first = votes.common[0] if votes.common else vote
     if first.point == vote.point and first.purpose == vote.purpose:
-        workers.votes.add(group)
-        count(run)
+        votes.add(group)
+        if not votes.missing:
+            count(run)
     else:
-        _on_parted_ways(run, group.ranks[0], _place(vote.purpose, vote.point))
+        _on_parted_ways(run, group.first, _place(vote.purpose, vote.point))
 
 
 def on_heartbeat(run: RunState, rank: int, beat: m.Heartbeat) -> None:
     """End the job if a heartbeat shows that a rank has more batches than those that have voted."""
     votes = run.workers.votes
-    if not (votes.common and beat.toward and beat.generation == run.generation) or rank in votes:
+    if not (votes.common and beat.toward and beat.generation == run.generation):
         return
-    if votes.common[0].purpose in ("leave", "call", "close") and beat.toward >= votes.common[0].point:
+    first = votes.common[0]
+    if (
+        first.purpose in ("leave", "call", "close")
+        and beat.toward >= first.point
+        and rank not in votes.by_rank()
+    ):
         _on_parted_ways(run, rank, _place("gate", beat.toward))
 
 
 def on_reports(run: RunState, group: n.AlikeReports) -> None:
-    workers = run.workers
-    workers.reports.append(group)
-    workers.reported += len(group.ranks)
-    run.schedule.highest = max(run.schedule.highest, group.step)
-    if workers.reported == run.size:
-        reports, workers.reports, workers.reported = workers.reports, [], 0
-        duration_s, metrics = run.now - workers.step_began, mean_metrics(reports)
+    workers, reports = run.workers, run.workers.reports
+    reports.add(group)
+    if group.step > run.schedule.highest:
+        run.schedule.highest = group.step
+    if not reports.missing:
+        workers.reports = Reports(run.size)
+        duration_s, metrics = run.now - workers.step_began, reports.mean_metrics()
         run.watchdog.note_step(duration_s)
         run.watchdog.note_all_heard(run.now)
         workers.trends.note_step(metrics, duration_s)
         _commit(run, group.step, duration_s, metrics)
-        for slow, factor in workers.trends.new_stragglers(reports).items():
+        for slow, factor in workers.trends.new_stragglers(reports.work_s).items():
             run.log("straggler", rank=slow, step=group.step, factor=factor)
 
 
 def count(run: RunState) -> None:
     """Answer the votes if all are in, unless they show a fault or the ranks are to stay paused."""
     workers = run.workers
-    if len(votes := workers.votes) < run.size:
+    if (votes := workers.votes).missing:
         return
     schedule, before = run.schedule, run.replicas.lowest
     purpose, offer = votes[0].purpose, votes[0].offers
@@ -66,7 +73,7 @@ def count(run: RunState) -> None:
     save_first = bool(offer and schedule.is_unsaved(offer) and all(v.offers for v in votes.common))
     if (orders := m.Orders() if save_first else _orders(run, votes)) is None:
         return
-    workers.votes = Tally()
+    workers.votes = Tally(run.size)
     run.watchdog.note_all_heard(run.now)
     if purpose != "gate":
         workers.step_began = run.now
@@ -144,16 +151,15 @@ def _orders(run: RunState, votes: Tally) -> m.Orders | None:
 
 def _on_gate(run: RunState, votes: Tally) -> m.Orders:
     workers = run.workers
-    workers.gate_votes, workers.gate_s = votes.groups, run.now - workers.step_began
+    workers.gate_votes, workers.gate_s = votes, run.now - workers.step_began
     snapshot_every = run.config.snapshot_every or _affordable_snapshot_interval(run, votes)
-    audit_s = max(vote.audit_s for vote in votes.common)
     is_redone = run.drift.limit == run.schedule.committed  # Audited as before, to be comparable.
-    audit_every = 1 if is_redone else workers.trends.interval(audit_s, AUDIT_BUDGET, workers.gate_s)
+    audit_every = 1 if is_redone else workers.trends.interval(votes.audit_s, AUDIT_BUDGET, workers.gate_s)
     return run.schedule.after_gate(snapshot_every, audit_every)
 
 
 def _affordable_snapshot_interval(run: RunState, votes: Tally) -> int:
-    workers, cost_s = run.workers, max(vote.snapshot_s for vote in votes.common)
+    workers, cost_s = run.workers, votes.snapshot_s
     budget = REPLICATED_SNAPSHOT_BUDGET if run.replicas.all_have_a_twin else SNAPSHOT_BUDGET
     every = workers.trends.interval(cost_s, budget, workers.gate_s, run.history.between_rollbacks_s(run.now))
     # Work between steps counts too, and a young run gets some snapshots in advance.
@@ -173,8 +179,8 @@ def _on_ready(run: RunState, votes: Tally) -> m.Orders:
         schedule.note_saved(point)
         run.log("restored", step=point.step)
     elif point.step > schedule.committed:  # A rank died with its report of the step unsent.
-        _commit(run, point.step, workers.gate_s, mean_metrics(workers.gate_votes))
-    cause = next((vote.inexact for _, vote in sorted(votes.items()) if vote.inexact), "")
+        _commit(run, point.step, workers.gate_s, workers.gate_votes.mean_metrics())
+    cause = next((vote.inexact for vote in votes.by_rank().values() if vote.inexact), "")
     lost = max(0, schedule.committed - point.step)
     if times := run.history.end_outage(plan.time, run.now, lost):
         outcome = {"steps_lost": lost, "exact": not cause, "cause": cause}
@@ -191,7 +197,7 @@ def _commit(run: RunState, step: int, duration_s: float, metrics: dict[str, floa
 
 
 def _on_parted_ways(run: RunState, rank: int, place: str) -> None:
-    first, vote = next(iter(run.workers.votes.items()))
+    first, vote = next(iter(run.workers.votes.by_rank().items()))
     faults.interrupt(run).give_up = (
         f"rank {first} is at {_place(vote.purpose, vote.point)}, but rank {rank} is at {place}. "
         "Every rank must get the same number of batches and make the same calls"

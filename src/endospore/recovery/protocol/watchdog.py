@@ -13,12 +13,12 @@ from endospore.recovery.protocol.node_messages import Heard
 
 BEAT_INTERVAL_S = 0.25
 LEAST_TIMEOUT_S = 30.0
-_STEPS_TO_LEARN = 3
+_STEPS_TO_LEARN, _STEPS_KEPT = 3, 1000
 _LEAST_STALL_S = 1.0
 _FRESH_BEAT_S = 8 * BEAT_INTERVAL_S
 
 
-@dataclass
+@dataclass(slots=True)
 class Pulse:
     beat: Heartbeat
     heard: float
@@ -47,7 +47,8 @@ class Watchdog:
     def __init__(self, now: float) -> None:
         self.times_steps_only = False
         self._least_s = LEAST_TIMEOUT_S
-        self._steps_s: deque[float] = deque(maxlen=1000)
+        self._steps_s: deque[float] = deque(maxlen=_STEPS_KEPT)
+        self._slowest_s = 0.0  # Of those.
         self.start(None, math.inf, now)
 
     def start(self, hang_timeout_s: float | None, timeout_s: float, now: float) -> None:
@@ -65,10 +66,12 @@ class Watchdog:
             return self._fixed_s
         if len(self._steps_s) < _STEPS_TO_LEARN:
             return self._longest_s
-        return min(self._longest_s, max(self._least_s, 10 * max(self._steps_s)))
+        return min(self._longest_s, max(self._least_s, 10 * self._slowest_s))
 
     def note_step(self, duration_s: float) -> None:
+        is_slowest_leaving = len(self._steps_s) == _STEPS_KEPT and self._steps_s[0] == self._slowest_s
         self._steps_s.append(duration_s)
+        self._slowest_s = max(self._steps_s) if is_slowest_leaving else max(self._slowest_s, duration_s)
 
     def note_eviction(self) -> None:
         """Double the timeout, in case what looked like a hang is a step that is always slow."""
@@ -89,10 +92,11 @@ class Watchdog:
         """Every rank has voted or reported. That is progress, and shows life as heartbeats do."""
         self._progress = self._all_heard = now
 
-    def is_stalled(self, now: float) -> bool:
-        """Whether progress is late enough to look for a hang. That is well before any deadline."""
+    @property
+    def stall_time(self) -> float:
+        """When progress is late enough to look for a hang. That is well before any deadline."""
         usual_s = max(_LEAST_STALL_S, 2 * self._steps_s[-1]) if self._steps_s else 0.0
-        return now - self._progress >= min(usual_s, self.timeout_s / 4, self._least_allowed_s / 4)
+        return self._progress + min(usual_s, self.timeout_s / 4, self._least_allowed_s / 4)
 
     def hear(self, rank: int, beat: Heartbeat, now: float) -> None:
         self._note(rank, Pulse.after(self._pulses.get(rank), beat, now))

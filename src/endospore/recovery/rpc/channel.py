@@ -11,6 +11,7 @@ import struct
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -18,10 +19,11 @@ import msgspec
 MAX_MESSAGE_BYTES = 1 << 20
 ACCEPT_RETRY_S = 0.1  # After `accept` has failed, as it does at once while no descriptor is free.
 _NONCE_BYTES = _MAC_BYTES = 16
-_LENGTH, _COUNT = struct.Struct("<I"), struct.Struct("<Q")
-_BODY_START = _LENGTH.size + _MAC_BYTES
+_HEADER, _COUNT = struct.Struct(f"<I{_MAC_BYTES}s"), struct.Struct("<Q")  # A body's length and code.
+_BODY_START = _HEADER.size
 
 T = TypeVar("T")
+_decoder_for = cache(msgspec.msgpack.Decoder)  # Thousands of channels share one.
 
 
 class StrangerError(ConnectionError):
@@ -55,7 +57,7 @@ class Channel(Generic[T]):
     def __init__(self, connection: socket.socket, token: bytes, incoming: Any, *, serving: bool) -> None:
         self.socket = connection
         self._token, self._serving = token, serving
-        self._decoder: msgspec.msgpack.Decoder[T] = msgspec.msgpack.Decoder(incoming)
+        self._decoder: msgspec.msgpack.Decoder[T] = _decoder_for(incoming)
         self._nonce = secrets.token_bytes(_NONCE_BYTES)
         self._incoming = _keyed_hash(token, self._nonce, from_server=not serving)
         self._outgoing: hashlib.blake2b | None = None  # Known from the peer's nonce.
@@ -84,9 +86,10 @@ class Channel(Generic[T]):
         with self._send_lock:
             if self._outgoing is None:
                 raise ConnectionError("the peer has not sent its nonce")
-            code = _code(self._outgoing, self._sent, body)
+            hasher = self._outgoing.copy()
+            hasher.update(_COUNT.pack(self._sent) + body)
             self._sent += 1
-            self.socket.sendall(_LENGTH.pack(len(body)) + code + body)
+            self.socket.sendall(_HEADER.pack(len(body), hasher.digest()) + body)
 
     def receive(self) -> list[T]:
         """Read from the socket once, and return the messages that are now whole.
@@ -95,15 +98,15 @@ class Channel(Generic[T]):
         """
         self._read()
         messages = []
-        while self._buffer and (body := self._next_body()) is not None:
-            messages.append(self._decode(body))
+        while self._buffer and (message := self._next_message()) is not None:
+            messages.append(message)
         return messages
 
     def take(self) -> T:
         """Wait for one message, and leave what follows it alone."""
-        while (body := self._next_body()) is None:
+        while (message := self._next_message()) is None:
             self._read()
-        return self._decode(body)
+        return message
 
     def send_bulk(self, chunks: Iterable[bytes]) -> None:
         """Send bytes as they are. The message before them should give their length and checksum."""
@@ -129,37 +132,27 @@ class Channel(Generic[T]):
             self._outgoing = _keyed_hash(self._token, nonce, from_server=self._serving)
             del self._buffer[:_NONCE_BYTES]
 
-    def _decode(self, body: bytearray) -> T:
+    def _next_message(self) -> T | None:
+        buffer = self._buffer
+        if len(buffer) < _BODY_START:
+            return None
+        length, code = _HEADER.unpack_from(buffer)
+        if length > MAX_MESSAGE_BYTES:
+            raise StrangerError(f"a message of {length} bytes is past the limit of {MAX_MESSAGE_BYTES}")
+        if len(buffer) < (end := _BODY_START + length):
+            return None
+        body, hasher = buffer[_BODY_START:end], self._incoming.copy()
+        hasher.update(_COUNT.pack(self._received) + body)
+        if not hmac.compare_digest(code, hasher.digest()):
+            raise StrangerError("a message was not made with this job's token")
+        self._received += 1
+        del buffer[:end]
         try:
             return self._decoder.decode(body)
         except ValueError as error:
             raise StrangerError(f"a message is malformed: {error}") from error
 
-    def _next_body(self) -> bytearray | None:
-        buffer = self._buffer
-        if len(buffer) < _BODY_START:
-            return None
-        (length,) = _LENGTH.unpack_from(buffer)
-        if length > MAX_MESSAGE_BYTES:
-            raise StrangerError(f"a message of {length} bytes is past the limit of {MAX_MESSAGE_BYTES}")
-        if len(buffer) < (end := _BODY_START + length):
-            return None
-        body = buffer[_BODY_START:end]
-        if not hmac.compare_digest(
-            buffer[_LENGTH.size : _BODY_START], _code(self._incoming, self._received, body)
-        ):
-            raise StrangerError("a message was not made with this job's token")
-        self._received += 1
-        del buffer[:end]
-        return body
-
 
 def _keyed_hash(token: bytes, nonce: bytes, *, from_server: bool) -> hashlib.blake2b:
     key = hashlib.blake2b(token).digest()
     return hashlib.blake2b(nonce + bytes([from_server]), key=key, digest_size=_MAC_BYTES)
-
-
-def _code(keyed: hashlib.blake2b, count: int, body: bytes | bytearray) -> bytes:
-    hasher = keyed.copy()
-    hasher.update(_COUNT.pack(count) + body)
-    return hasher.digest()

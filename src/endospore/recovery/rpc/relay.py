@@ -28,7 +28,7 @@ class Relay:
     def __init__(self, address: tuple[str, int], token: bytes, size: int, *, silence_s: float) -> None:
         self._address, self._token, self._silence_s = address, token, silence_s
         self._lock = threading.RLock()
-        self._loop = EventLoop(BEAT_INTERVAL_S / 5, self._lock)
+        self._loop = EventLoop(BEAT_INTERVAL_S, self._lock)
         self._gatherer = Gatherer(size)
         self._coordinator: Channel[n.ToRelay] | None = None
         self._ranks: dict[Channel[Any], int] = {}
@@ -68,6 +68,7 @@ class Relay:
         if (now := time.monotonic()) >= self._next_tick:
             self._next_tick = now + BEAT_INTERVAL_S
             self._pass_on(self._gatherer.tick(now))
+        self._loop.poll_s = self._next_tick - now
 
     def _hear_worker(self, channel: Channel[Any], message: m.FromWorker) -> None:
         """Pass a message on, unless it is from a worker whose replacement has said hello."""

@@ -7,14 +7,15 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 import msgspec
 
@@ -35,7 +36,10 @@ from endospore.recovery.rpc.listener import Listener
 _TICK_S = 0.1
 _ALERT_TICK_S_PER_RANK = 25e-6  # Looking for hangs reads every rank's evidence, and must leave time for more.
 _HEARTBEAT_S = 0.5
+_PAUSE_S_PER_RANK = 1e-6  # About what it takes to read a rank's share of a relay's message.
+_LEAST_PAUSE_S = 1e-4
 
+_ALIKE: Final = n.AlikeVotes, n.AlikeReports
 _Incoming = m.FromWorker | n.Relaying | n.Gathered
 
 _log = logging.getLogger("endospore")
@@ -56,9 +60,16 @@ class _Peer:
     send: Callable[[Any], object]
     ranks: set[int] = field(default_factory=set)
     is_relay: bool = False
-    keepalive_s: float = 0.0
-    told: float = 0.0  # When all of its ranks were last sent something.
-    alert: bool = True  # As it was last told.
+    checked: tuple[int, int] | None = None  # The bounds of a run of ranks that was found among them.
+
+
+def _tell(peers: Iterable[_Peer], message: object) -> None:
+    for peer in peers:
+        try:
+            if peer.ranks:
+                peer.send(message)
+        except OSError:  # Its death is reported by other means.
+            continue
 
 
 class Server:
@@ -84,20 +95,23 @@ class Server:
         self._lock = threading.RLock()
         self._peers: dict[int, _Peer] = {}
         self._incarnations: dict[int, int] = {}
-        self._connected: dict[Channel[Any], _Peer] = {}
+        self._workers: dict[Channel[Any], _Peer] = {}
+        self._relays: dict[Channel[Any], _Peer] = {}
         self._events = EventWriter()
         self._backlog: list[Event] | None = []  # Events from before rank 0 named the folder.
         self._control: ControlSocket | None = None
         self._loop = EventLoop(_TICK_S, self._lock)
         self._next_tick = 0.0
-        self._excused, self._alert = False, True
+        self._workers_told = self._relays_told = time.monotonic()  # When all were last sent something.
+        self._keepalive_s = math.inf  # The shortest that a relay has asked for.
+        self._excused = False
+        self._alert = True  # Every relay knows that heartbeats are wanted.
         self._listener: Listener | None = None
         if host is not None:
             self._listener = Listener(
                 self._loop, host, token, _Incoming, on_message=self._hear, on_close=self._forget
             )
         self.port = self._listener.port if self._listener else 0
-        self._send_heartbeats()
         threading.Thread(target=self._serve, name="endospore-coordinator", daemon=True).start()
 
     def attach(self, deliver: Callable[[m.FromCoordinator], object]) -> Callable[[m.FromWorker], None]:
@@ -147,6 +161,8 @@ class Server:
     def excuse_ranks(self, *, excused: bool) -> None:
         """Count no time towards a hang while a launcher itself keeps workers waiting."""
         with self._lock:
+            if self._excused:
+                self.coordinator.overslept(time.monotonic())
             self._excused = excused
 
     def answer(self, request: Request) -> Status:
@@ -190,88 +206,83 @@ class Server:
     def _serve(self) -> None:
         with contextlib.closing(self._loop), contextlib.closing(self):  # Workers see a failure here at once.
             try:
-                self._loop.run(self._tick)
+                self._loop.run(self._end_turn)
             except Exception as error:  # On many nodes, they would wait for another head.
                 self._on_action(EndRun(f"the coordinator failed with {error!r:.300}"))
                 raise
 
-    def _tick(self) -> None:
+    def _end_turn(self) -> None:
         now = time.monotonic()
         # After a stall of our own, such as Ctrl-Z, the workers get time to be heard again.
         if self._excused or now > self._next_tick + 10 * _TICK_S:
             self.coordinator.overslept(now)
         if now >= self._next_tick:
-            self._carry_out(self.coordinator.tick(now))
-            alert = self.coordinator.is_alert(now)
-            self._next_tick = now + max(
-                _TICK_S, _ALERT_TICK_S_PER_RANK * self.coordinator.size if alert else 0
-            )
-            if alert and not self._alert:
-                self._alert = True
-                self._remind([peer for peer in self._connected.values() if not peer.alert], now)
+            self._tick(now)
+        # Waking costs more than reading, and nothing follows from a round until its last message is read.
+        pause_s = _PAUSE_S_PER_RANK * self.coordinator.awaited
+        self._loop.pause_s = pause_s if pause_s >= _LEAST_PAUSE_S else 0.0
+        self._loop.poll_s = self._next_tick - now
 
-    def _send_heartbeats(self) -> None:
-        self._loop.after(_HEARTBEAT_S, self._send_heartbeats)
-        now = time.monotonic()
-        self._remind([peer for peer in self._connected.values() if now - peer.told >= peer.keepalive_s], now)
-
-    def _remind(self, peers: list[_Peer], now: float) -> None:
-        self._tell(peers, m.Heartbeat(self.coordinator.generation), now)
+    def _tick(self, now: float) -> None:
+        """Look for hangs if a step is late, and send the heartbeats that cannot wait for the next tick."""
+        coordinator = self.coordinator
+        self._carry_out(coordinator.tick(now))
+        calm_s, beat = coordinator.alert_from - now, m.Heartbeat(coordinator.generation)
+        wait_s = min(calm_s, _HEARTBEAT_S) if calm_s > 0 else _ALERT_TICK_S_PER_RANK * coordinator.size
+        self._next_tick = now + max(_TICK_S, wait_s)
+        if self._next_tick > self._workers_told + _HEARTBEAT_S:
+            self._workers_told = now
+            _tell(self._workers.values(), beat)
+        if self._next_tick > self._relays_told + self._keepalive_s or (calm_s <= 0 and not self._alert):
+            self._tell_relays(beat, now)
 
     def _send(self, ranks: Sequence[int], message: m.FromCoordinator) -> None:
         now, first = time.monotonic(), self._peers.get(0)
         if len(ranks) == self.coordinator.size:
-            others = [peer for peer in self._connected.values() if peer is not first]
-            self._tell([*others, first] if first else others, message, now)
+            if self._relays:
+                self._tell_relays(message, now)
+            others = [peer for peer in self._workers.values() if peer is not first]
+            _tell([*others, first] if first and not first.is_relay else others, message)
             return
-        shares = defaultdict[_Peer, list[int]](list)
+        shares, alert = defaultdict[_Peer, list[int]](list), self.coordinator.is_alert(now)
+        self._alert &= alert
         for rank in sorted(self._peers.keys() & ranks, reverse=True):
             shares[self._peers[rank]].append(rank)
         for peer, share in shares.items():
-            self._tell([peer], message, now, share if len(share) < len(peer.ranks) else None)
+            _tell([peer], n.Deliver(message, share, alert) if peer.is_relay else message)
 
-    def _tell(
-        self,
-        peers: list[_Peer],
-        message: m.FromCoordinator | m.Heartbeat,
-        now: float,
-        ranks: list[int] | None = None,
-    ) -> None:
-        alert = self.coordinator.is_alert(now)
-        self._alert &= alert
-        relayed = msgspec.Raw(msgspec.msgpack.encode(n.Deliver(message, ranks, alert)))  # Once for all.
-        for peer in peers:
-            try:
-                if peer.ranks and peer.is_relay:
-                    peer.alert, peer.told = alert, peer.told if ranks else now
-                    peer.send(relayed)
-                elif peer.ranks:
-                    peer.send(message)
-            except OSError:  # Its death is reported by other means.
-                continue
+    def _tell_relays(self, message: m.FromCoordinator | m.Heartbeat, now: float) -> None:
+        self._relays_told, self._alert = now, self.coordinator.is_alert(now)
+        encoded = msgspec.Raw(msgspec.msgpack.encode(n.Deliver(message, None, self._alert)))  # Once for all.
+        _tell(self._relays.values(), encoded)
 
     def _hear(self, channel: Channel[Any], message: _Incoming) -> None:
-        peer = self._connected.get(channel) or self._connected.setdefault(channel, _Peer(channel.send))
-        match message:
-            case n.AlikeVotes() | n.AlikeReports():
-                if not peer.ranks.issuperset(message.ranks):
-                    for rank in message.ranks:
-                        self._receive(peer, rank, message.of_rank(rank))
-                elif actions := self.coordinator.receive_alike(message, time.monotonic()):
+        peer = self._relays.get(channel) or self._workers.get(channel)
+        if peer is None:
+            peer = _Peer(channel.send, is_relay=isinstance(message, n.Relaying))
+            (self._relays if peer.is_relay else self._workers)[channel] = peer
+        if isinstance(message, _ALIKE):
+            bounds = message.first, message.end
+            if bounds == peer.checked or peer.ranks.issuperset(range(*bounds)):
+                peer.checked = bounds
+                if actions := self.coordinator.receive_alike(message, time.monotonic()):
                     self._carry_out(actions)
-            case n.Heartbeats():
-                for heard in message.heard:
-                    if heard.rank in peer.ranks:
-                        self._carry_out(self.coordinator.receive_heard(heard, time.monotonic()))
-            case n.Relayed():
-                self._receive(peer, message.rank, message.message)
-            case n.Relaying():
-                peer.is_relay, peer.keepalive_s = True, message.keepalive_s
-            case _:
-                self._receive(peer, next(iter(peer.ranks), -1), message)
+            else:
+                for rank in range(*bounds):
+                    self._receive(peer, rank, message.of_rank(rank))
+        elif isinstance(message, n.Heartbeats):
+            for heard in message.heard:
+                if heard.rank in peer.ranks:
+                    self._carry_out(self.coordinator.receive_heard(heard, time.monotonic()))
+        elif isinstance(message, n.Relayed):
+            self._receive(peer, message.rank, message.message)
+        elif isinstance(message, n.Relaying):
+            self._keepalive_s = min(self._keepalive_s, message.keepalive_s)
+        else:
+            self._receive(peer, next(iter(peer.ranks), -1), message)
 
     def _forget(self, channel: Channel[Any]) -> None:
-        peer = self._connected.pop(channel, None)
+        peer = self._relays.pop(channel, None) or self._workers.pop(channel, None)
         for rank in sorted(peer.ranks if peer else ()):
             self._unbind(rank)
             if not self._supervised and rank in self.coordinator.workers.pids:  # A launcher knows better.
@@ -280,6 +291,7 @@ class Server:
     def _unbind(self, rank: int) -> None:
         if peer := self._peers.pop(rank, None):
             peer.ranks.discard(rank)
+            peer.checked = None
 
     def _receive(self, peer: _Peer, rank: int, message: m.FromWorker) -> None:
         if isinstance(message, m.Hello):
