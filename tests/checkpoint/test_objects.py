@@ -18,6 +18,7 @@ import endospore as es
 from endospore.launcher.head_lock import HeadLock, HeadRecord
 from endospore.storage.locate import locate
 from tests.checkpoint.helpers import Child, assert_same, numbered, python, wait_for
+from tests.recovery.runs import Run, endospore_run
 
 BUCKETS = itertools.count()
 
@@ -201,6 +202,23 @@ def test_mistakes_are_explained(s3):
     Child(forked).result()
     script = "import sys, endospore as es; sys.modules['obstore'] = None; es.load(sys.argv[1])"
     assert "pip install 'endospore[obstore]'" in python(script, s3.url).stderr
+
+
+@pytest.mark.thorough
+def test_a_killed_launchers_snapshot_goes_to_the_store(s3, tmp_path):
+    (script := tmp_path / "train.py").write_text(
+        "import sys, time, torch, endospore as es\n"
+        "job = es.Job(sys.argv[2], recovery=es.RecoveryConfig(snapshot_every=1))\n"
+        "job.protect(model=(model := torch.nn.Linear(1, 1)))\n"
+        "for step in job.steps(range(5)):\n"
+        "    with step:\n"
+        "        print('step', step.number)\n"
+        "        time.sleep(600 * (step.number == int(sys.argv[3])) + 0.2)\n"
+    )
+    with Run(tmp_path, endospore_run(1), f"{s3.url}/run", 4, script=script) as killed:
+        wait_for(lambda: "step 4" in killed.output, 120)
+    again = Run(tmp_path, endospore_run(1), f"{s3.url}/run", 0, script=script).finish()
+    assert "Step 3 is saved" in killed.output and "resumed from the checkpoint of step 3" in again.output
 
 
 def test_of_two_launchers_that_read_the_same_record_one_takes_over(s3):

@@ -101,6 +101,19 @@ def test_a_stop_and_a_last_breath_are_checkpoints_that_the_script_resumes(tmp_pa
 
 
 @thorough
+def test_the_script_resumes_what_a_killed_launcher_left(tmp_path, stock):
+    with Run(
+        tmp_path, LAUNCHER, "--kind=trainer", faults=["0:forward:4:hang"], script=SCRIPT, imports=IMPORTS
+    ) as run:
+        wait_for((tmp_path / "struck-0:forward:4:hang").exists)
+    start(tmp_path, LAUNCHER, "trainer", faults=["0:forward:4:hang"])  # The same command, at once.
+    (saved,) = [event["step"] for event in events(tmp_path, "last-breath")]
+    assert f"can resume from {tmp_path}/out/checkpoint-{saved}" in run.output
+    assert [step for step, _ in steps(tmp_path, 0)] == [1, 2, 3, 4, *range(saved + 1, 19)]
+    assert outcome(tmp_path)["weights"] == stock("trainer")["weights"]
+
+
+@thorough
 @pytest.mark.parametrize("kind", ["sft", "fsdp"])
 def test_the_stock_trainer_resumes_what_a_stop_wrote(tmp_path, stock, kind):
     start(tmp_path, LAUNCHER, kind, faults=["0:forward:6:SIGTERM"], status=75)

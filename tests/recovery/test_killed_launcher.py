@@ -66,6 +66,17 @@ def test_a_run_that_starts_at_once_waits_for_the_last_breath_and_loses_no_step(t
 
 
 @pytest.mark.thorough
+def test_the_same_command_waits_before_its_script_can_look_for_checkpoints(tmp_path, clean):
+    with start(tmp_path) as killed, contextlib.ExitStack() as stack:
+        with stopped_as_it_writes(killed):
+            again = stack.enter_context(start(tmp_path))
+            wait_for(lambda: "this command's last run" in again.output)
+            assert len(again.trace("start")) == 2
+        assert again.finish().digests() == clean(2)
+    assert again.commits(0) == [*range(1, 13)] and "of the run before" not in again.output
+
+
+@pytest.mark.thorough
 def test_a_rank_that_looks_for_checkpoints_while_rank_0_waits_does_not_have_the_run_start_over(tmp_path):
     (script := tmp_path / "no_collective.py").write_text(
         "import sys, time, torch, endospore as es\n"

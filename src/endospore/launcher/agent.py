@@ -22,6 +22,7 @@ from endospore.launcher.head_search import Claim, dial_launcher, summon
 from endospore.launcher.launch_config import EVERYWHERE, LOOPBACK, LaunchConfig, Rendezvous
 from endospore.launcher.node import Node
 from endospore.launcher.output import remark
+from endospore.launcher.succession import await_writer
 from endospore.recovery.rpc.channel import listen
 from endospore.recovery.rpc.event_loop import EventLoop
 
@@ -41,6 +42,7 @@ def launch(
         on_folder: Called when it learns the run's folder, through which it finds a new head by itself.
     """
     raise_open_files_limit()
+    await_writer(config.program, config.grace_s)
     with contextlib.ExitStack() as stack:
         loop = stack.enter_context(contextlib.closing(EventLoop(config.poll_s)))
         console = Console(config.grace_s, on_room=lambda: loop.soon(node.review))

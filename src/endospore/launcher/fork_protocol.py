@@ -28,6 +28,7 @@ class LastBreathOrder(msgspec.Struct):
     It is posted in shared memory, since a packet that is unread when its sender dies can be lost.
     """
 
+    program: Program
     folder: str
     slot_files: list[int]
     timeout_s: float

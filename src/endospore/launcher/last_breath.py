@@ -14,6 +14,7 @@ from endospore.api.checkpoint_series import Checkpoints
 from endospore.events import kinds
 from endospore.events.log import EventLog
 from endospore.launcher.fork_protocol import LastBreathOrder
+from endospore.launcher.succession import holding_back
 from endospore.recovery.hostmem.slots import MemorySlots
 from endospore.recovery.runtime.run_folder import last_breath_lock
 from endospore.recovery.state import snapshots
@@ -63,7 +64,7 @@ def write_for_lost_launcher(order: LastBreathOrder, await_workers: Callable[[], 
     """
     if (folder := locate(order.folder)).kind() is None and Path(order.folder).is_absolute():
         return 0  # It has been deleted, and is not to come back.
-    with last_breath_lock(folder, wait_s=_LOCK_WAIT_S):
+    with holding_back(order.program), last_breath_lock(folder, wait_s=_LOCK_WAIT_S):
         await_workers()
         last = write_last_breath(saver_of(order.slot_files), order.folder, wait_s=_LOCK_WAIT_S)
         if last.written and Path(order.folder).is_absolute():

@@ -206,9 +206,10 @@ class Node:
     def _order_last_breath(self) -> None:
         """Have the fork server save if this launcher dies, unless other nodes have copies and can go on."""
         config, folder = self._config, self.folder if len(self.placement.nodes) == 1 else None
-        self._fork_server.post(
-            LastBreathOrder(folder, self.slot_files, config.grace_s, config.exporter) if folder else None
+        order = folder and LastBreathOrder(
+            config.program, folder, self.slot_files, config.grace_s, config.exporter
         )
+        self._fork_server.post(order or None)
 
     def _note_saving(self, *, saves: bool) -> None:
         if not (saves or self._has_unsavable_steps) and len(self.placement.nodes) > 1:
