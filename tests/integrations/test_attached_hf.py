@@ -199,10 +199,11 @@ def test_the_head_of_two_nodes_is_lost(tmp_path, stock):
 
 
 @thorough
-@pytest.mark.parametrize(("before", "after"), [(2, 1), (1, 2)])
-def test_another_world_size_ends_with_each_sample_once_an_epoch(tmp_path, before, after):
+@pytest.mark.parametrize(("before", "after", "batch"), [(2, 1, 2), (1, 2, 2), (1, 1, 4)])
+def test_another_world_size_ends_with_each_sample_once_an_epoch(tmp_path, before, after, batch):
     settings = "--set=num_train_epochs=2", "--set=load_best_model_at_end=False"
     start(tmp_path, endospore_run(before), "trainer", *settings, faults=["0:forward:3:SIGTERM"], status=75)
+    settings += (f"--set=per_device_train_batch_size={batch}",)
     start(tmp_path, endospore_run(after), "trainer", *settings, faults=[f"{after - 1}:forward:4:SIGKILL"])
     lines = {*(tmp_path / "samples").read_text().splitlines()}  # A step that is redone counts once.
     assert [*Counter(line.partition(" ")[2] for line in lines).values()] == [2] * 44

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from endospore.errors import UsageError
 from endospore.pytorch.comm.gather import all_gather_bytes
 from endospore.pytorch.comm.group import syncing_weights
 from endospore.pytorch.data import loaders
+from endospore.pytorch.data.batches import fingerprint
 from endospore.pytorch.state.dtensor import is_dtensor
 from endospore.pytorch.state.serialization import pack, unpack
 from endospore.train import custom_samplers
@@ -79,11 +81,19 @@ class DataParallelRanks:
     def _custom_share(self, loader: Iterable[Any]) -> Iterable[Any]:
         if self._all_have_the_same(loader):
             return custom_samplers.share_of(loader, self.rank, self.size, self.gather)
-        if self.rank == 0 and not loaders.is_indexed(loader):
+        if batches := self._common_list(loader):
+            return [batches[at % len(batches)] for at in _places(len(batches), self.rank, self.size)]
+        if self.rank == 0 and not (isinstance(loader, list | tuple) or loaders.is_indexed(loader)):
             _log.warning(
                 "endospore: this loader has no sampler to deal out, so it counts as one rank's share."
             )
         return loader
+
+    def _common_list(self, loader: Iterable[Any]) -> Sequence[Any]:
+        """The loader if it is a list of the same batches on every rank, or else an empty one."""
+        batches = loader if isinstance(loader, list | tuple) and not self.split_model else ()
+        checks = zlib.crc32(repr([*map(fingerprint, batches)]).encode())
+        return batches if len(set(self.gather(checks))) == 1 and any(map(fingerprint, batches)) else ()
 
     def _all_have_the_same(self, loader: Iterable[Any]) -> bool:
         return not self.split_model and custom_samplers.gives_all_ranks_the_same(loader, self.gather)
@@ -108,10 +118,14 @@ class DataParallelRanks:
             )
         elif self._all_have_the_same(loader):
             batches = self.gather(None if self.rank else list(loaders.index_sampler(own)))[0]
+        elif listed := self._common_list(loader):
+            for place in _places(len(listed), share, shares):
+                yield place if place < len(listed) else None, listed[place % len(listed)]
+            return
         else:
             yield from self._in_lockstep(loader)
             return
-        places = range(share, len(batches) + -len(batches) % shares, shares)
+        places = _places(len(batches), share, shares)
         mine = loaders.with_index_sampler(own, [batches[place % len(batches)] for place in places])
         for place, batch in zip(places, mine, strict=True):
             yield place if place < len(batches) else None, batch
@@ -148,6 +162,11 @@ class _StridedSampler(data.Sampler[int]):
     def __iter__(self) -> Iterator[int]:
         padded = itertools.cycle(list(self._sampler))
         yield from itertools.islice(padded, self._rank, len(self) * self._size, self._size)
+
+
+def _places(count: int, share: int, shares: int) -> range:
+    """One share's places among `count` batches. Those beyond the last are padding."""
+    return range(share, count + -count % shares, shares)
 
 
 def _plain_sampler(loader: object) -> Any:

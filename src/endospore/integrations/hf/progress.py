@@ -28,7 +28,7 @@ class EpochProgress(msgspec.Struct):
         generators_from: The checkpoint whose generators are due after the next batches are loaded.
         saved_step: The last that the trainer itself saved.
         grad_norm, learning_rate: Of an epoch's last step, for the log at its end.
-        more_steps: What changes of the world size have added to the steps that the epochs would have.
+        more_steps: What changes of the layout have added to the steps that the epochs would have.
     """
 
     epoch: int
@@ -46,7 +46,7 @@ class ResumePosition(msgspec.Struct):
     """What one rank needs to go on from a checkpoint as if it had never stopped.
 
     Attributes:
-        layout: The ranks, an epoch's batches and samples, and the accumulation. With others it is void.
+        layout: The ranks, an epoch's batches and samples, and the accumulation.
             Empty in version 1, whose `cursor` is the generators before the last batch. See `at`.
         cursor: Empty between epochs.
     """

@@ -1,4 +1,4 @@
-"""Carrying a Hugging Face trainer's position over to another number of ranks."""
+"""Carrying a Hugging Face trainer's position over to another number of ranks, or another batch size."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def position_for(
 ) -> ResumePosition | None:
     """This rank's position in a checkpoint, or None if the library has to find the place by itself.
 
-    After a change of world size, the library would take the step's number for one in epochs of the new
+    With other ranks or batch sizes, the library would take the step's number for one in epochs of the new
     length. The position that is returned then has no generators.
     """
     first = read_position(checkpoint, 0)
@@ -26,7 +26,7 @@ def position_for(
         return None
     if first.layout in (layout, []):
         return read_position(checkpoint, rank)
-    if first.layout[0] == layout[0] or first.layout[2] != layout[2]:
+    if first.layout[2] != layout[2] or (first.layout[0] == layout[0] and not layout[1]):
         return None
     positions = [read_position(checkpoint, other) or first for other in range(first.layout[0])]
     cursor = Cursor.decode(
