@@ -1,6 +1,6 @@
 """Reads two epochs of each kind of loader, in a job of its own, and writes down what the ranks were given.
 
-resized.py FOLDER KIND... [--steps=LAST] [--fault=RANK:STEP]...
+resized.py FOLDER KIND... [--steps=LAST] [--batch-size=SIZE] [--fault=RANK:STEP]...
 """
 
 import argparse
@@ -78,7 +78,9 @@ def make(kind, rank, size):
         if "buckets" in words:
             whole = loader(rows, batch_sampler=Buckets(0, 1).share)
         else:
-            whole = loader(Stream() if "stream" in words else Noisy(), 2, "stream" not in words, **options)
+            whole = loader(
+                Stream() if "stream" in words else Noisy(), flags.batch_size, "stream" not in words, **options
+            )
         return data_loader.prepare_data_loader(
             whole,
             put_on_device=True,
@@ -99,7 +101,7 @@ def make(kind, rank, size):
         return loader(data.Subset(rows, rows[rank::size]), 2)
     if "range" in words:
         return range(12)
-    strided = loader(rows, 2, sampler=Strided(rank, size), **options)
+    strided = loader(rows, flags.batch_size, sampler=Strided(rank, size), **options)
     next(iter(strided))  # A look at the data, which starts persistent workers.
     return strided
 
@@ -127,6 +129,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("folder", type=Path)
 parser.add_argument("kinds", nargs="+")
 parser.add_argument("--steps", type=int)
+parser.add_argument("--batch-size", type=int, default=2)
 parser.add_argument("--fault", action="append", default=[])
 flags = parser.parse_args()
 for name in flags.kinds:

@@ -83,3 +83,14 @@ def test_data_that_shares_itself_out_begins_its_epoch_again(tmp_path, kind):
     assert Counter(found["range"][0]) == {n: 2 if n < 6 else 3 for n in range(12)}  # It shares nothing out.
     assert found[kind] == [sorted(EVERY + EVERY[:24]), EVERY]
     assert last.output.count("epoch 0 begins again") == 1
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("kind", ["strided", "accelerate-stateful"])
+def test_another_batch_size_and_a_kill_in_its_first_step(tmp_path, kind):
+    if kind in STATEFUL:
+        pytest.importorskip("torchdata")
+    Run(tmp_path, endospore_run(2), kind, "--steps=6", script=SCRIPT).finish()
+    last = Run(tmp_path, endospore_run(2), kind, "--batch-size=4", faults=["1:7"], script=SCRIPT).finish()
+    assert [*map(sorted, json.loads((tmp_path / f"{kind}.json").read_text()))] == [EVERY, EVERY]
+    assert (tmp_path / "struck-1:7").exists() and "not exact" not in last.output

@@ -22,7 +22,7 @@ from endospore.recovery.protocol import messages as m
 from endospore.recovery.protocol.worker import Event
 from endospore.recovery.runtime import peer_transfer
 from endospore.recovery.runtime.checkpointer import Checkpointer
-from endospore.recovery.runtime.cursor import for_another_world_size
+from endospore.recovery.runtime.cursor import for_another_world_size, from_checkpoint
 from endospore.recovery.runtime.data_position import BatchSource, Cursor
 from endospore.recovery.runtime.diagnostics_hooks import DiagnosticsHooks
 from endospore.recovery.runtime.session import WorkerSession, phase
@@ -462,6 +462,8 @@ class Boundaries:
             }
             cursor = for_another_world_size(saved.cursors)
             self.target = replace(record, entries=entries, cursor=cursor, replica=0)
+        elif record:
+            self.target = replace(record, cursor=from_checkpoint(record.cursor))
 
     def _load_older_checkpoint(self, position: Position, error: CorruptCheckpointError) -> bool:
         assert self.target is not None

@@ -68,6 +68,8 @@ class Cursor(msgspec.Struct, frozen=True, omit_defaults=True):
     left_by: int = 0
     #: All ranks of that job had the same last batch.
     is_common: bool = False
+    #: It is a checkpoint's, so the loader may have been edited. A replacement in the first step must know.
+    is_stored: bool = False
 
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)
@@ -84,6 +86,11 @@ class Cursor(msgspec.Struct, frozen=True, omit_defaults=True):
     def without_place(self) -> Cursor:
         """Return this cursor with no batch taken, for a caller that counts those itself."""
         return replace(self, taken=0, reload=0, workers=[], ahead=None, check=None, recent=[])
+
+
+def from_checkpoint(position: bytes) -> bytes:
+    cursor = Cursor.decode(position) if position else Cursor()
+    return position if cursor.start is None or cursor.spent else replace(cursor, is_stored=True).encode()
 
 
 def for_another_world_size(ranks: Sequence[bytes]) -> bytes:
@@ -112,6 +119,7 @@ def for_another_world_size(ranks: Sequence[bytes]) -> bytes:
     return replace(
         shared,
         left_by=len(ranks),
+        is_stored=True,
         seen=seen_by_all(seen, first.samples) if first.samples and len(seen) == len(ranks) else None,
         dealt=dealt,
         streamed=streamed,

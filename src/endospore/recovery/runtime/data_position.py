@@ -25,6 +25,7 @@ from endospore.pytorch.data.prepared import Batches, Progress
 from endospore.pytorch.state import generators
 from endospore.pytorch.state.tensors import version
 from endospore.recovery.runtime.cursor import Cursor as Cursor
+from endospore.recovery.runtime.cursor import for_another_world_size
 from endospore.recovery.runtime.data_reader import Place, Reader
 
 _MARKS_A_CHUNK, _MOST_CHUNKS = 64, 256  # Beyond 16,384 fetches of an epoch, draws are no longer marked.
@@ -344,6 +345,8 @@ class BatchSource:
         held, now = list(self.generators), generators.capture(self.generators)
         self._drawn = []
         with self._seeking():
+            if cursor.is_stored and not cursor.left_by and self._reader.has_outgrown_state(cursor):
+                cursor = Cursor.decode(for_another_world_size(self.surroundings.gather(position)))
             if cursor.left_by:
                 self._taken_over, cursor = position, self._take_over(cursor)
             issued = self.surroundings.collectives()
@@ -366,10 +369,10 @@ class BatchSource:
 
     def _seek(self, cursor: Cursor) -> str | None:
         reader, around = self._reader, self.surroundings
-        if cursor.start is not None and not cursor.spent and around.is_resume():
+        if cursor.start is not None and not cursor.spent and (cursor.is_stored or around.is_resume()):
             reader.set_epoch(cursor.epoch)
             cursor = reader.fit(cursor, may_restart=around.seek == "restart")
-        self._cursor = cursor
+        self._cursor = cursor = replace(cursor, is_stored=False)
         if cursor.start is None or cursor.spent:
             if cursor.spent:
                 reader.set_epoch(cursor.epoch)

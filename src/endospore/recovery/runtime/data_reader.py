@@ -208,6 +208,12 @@ class Reader:
             progress = self.prepared.progress() if self.prepared else None
             yield batch, Place(fingerprint(batch), reload, states, self.own(), progress, self._indices)
 
+    def has_outgrown_state(self, cursor: Cursor) -> bool:
+        """Whether the loader's own state counts batches of another size, and the samples seen can serve."""
+        now = self.sizes()
+        is_resized = cursor.batch_size != now["batch_size"] and cursor.samples == now["samples"]
+        return self.is_stateful and cursor.seen is not None and is_resized
+
     def take_over(
         self, cursor: Cursor, rank: int, gather: Callable[[bytes], list[bytes]], *, trusts: bool
     ) -> Cursor:
