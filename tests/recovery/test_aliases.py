@@ -1,5 +1,6 @@
 """Writes to bulk state that its version counters miss, and that no sample or audit has come upon."""
 
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ import endospore as es
 from endospore.pytorch.state.aliases import ALIASES
 from endospore.pytorch.state.fingerprints import Fingerprinter
 from endospore.pytorch.state.readback import Readback
+from endospore.recovery.state.snapshots import Snapshots
 from tests.recovery.runs import Run, endospore_run
 
 PLAIN = {
@@ -115,3 +117,26 @@ def test_a_kill_after_such_a_write_returns_to_the_snapshot_and_one_after_a_read_
         assert run.digests() == {0: once, 1: once}
         assert [source for source, _ in run.recoveries()] == ["snapshot"] * 5 + ["live"]
         assert all(event["exact"] for event in run.events("recovered"))
+
+
+@pytest.mark.thorough
+def test_an_array_is_not_handed_out_while_a_snapshot_is_copied(monkeypatch):
+    """A write through it could be undone before the copy is checked."""
+    order, exported, write = [], threading.Event(), Snapshots.write
+
+    def slowly(*args, **kwargs):
+        exported.wait(0.2)
+        seal = write(*args, **kwargs)
+        order.append("copied")
+        return seal
+
+    monkeypatch.setattr(Snapshots, "write", slowly)
+    with es.Job(None, recovery=es.RecoveryConfig(snapshot_every=1)) as job:
+        job.ignore("order")
+        job.protect(table=(table := torch.zeros(9 << 20)))
+        for step in job.steps(range(1)):
+            with step:
+                table.numpy()
+                order.append("exported")
+                exported.set()
+    assert order[:2] == ["copied", "exported"]
