@@ -416,7 +416,7 @@ def test_snapshots_come_more_often_once_rollbacks_have_lost_steps():
 def losses(*values):
     tally = Tally(len(values))
     for rank, value in enumerate(values):
-        tally.add(AlikeVotes.of(rank, m.Vote(1, m.Point(1), "gate", {"loss": value})))
+        tally.add(vote := m.Vote(1, m.Point(1), "gate", {"loss": value}), AlikeVotes.of(rank, vote))
     return tally
 
 

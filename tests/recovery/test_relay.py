@@ -16,7 +16,7 @@ from endospore import RecoveryConfig
 from endospore.events import EventLog, EventReader, kinds
 from endospore.host.limits import raise_open_files_limit
 from endospore.recovery.protocol import messages as m
-from endospore.recovery.protocol.node_messages import AlikeReports, AlikeVotes
+from endospore.recovery.protocol.node_messages import AlikeReports, AlikeVotes, decode_vote
 from endospore.recovery.protocol.policy import Supervision
 from endospore.recovery.protocol.tally import Reports, Tally
 from endospore.recovery.protocol.watchdog import Watchdog
@@ -81,7 +81,7 @@ def test_groups_are_counted_by_rank_in_whatever_order_they_come():
         assert votes.missing
         own = {r: vote({"loss": r % 3.5}, -r << 40, audit_s=r, host=r // 2) for r in ranks}
         for group in AlikeVotes.merge(own):
-            votes.add(group)
+            votes.add(decode_vote(group.common), group)
     assert (votes.missing, votes.audit_s, votes.fingerprints) == (0, 4, [-r << 40 for r in range(5)])
     assert [votes[rank].host for rank in range(5)] == [0, 0, 1, 1, 2]
     assert (votes.mean_metrics(), votes.rank_of_highest("loss")) == ({"loss": 1.3}, 3)

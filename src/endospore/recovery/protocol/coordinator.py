@@ -59,10 +59,10 @@ class Coordinator(RunState):
             ranks = range(group.first, group.end)
             return [action for rank in ranks for action in self.receive(rank, group.of_rank(rank), now)]
         if isinstance(group, n.AlikeVotes):
-            if group.common.stop:
+            if (vote := n.decode_vote(group.common)).stop:
                 self._obey("stop")
-            if group.common.generation == self.generation:
-                voting.on_votes(self, group)
+            if vote.generation == self.generation:
+                voting.on_votes(self, vote, group)
         elif group.generation == self.generation:
             voting.on_reports(self, group)
         return self._flush()
@@ -85,7 +85,7 @@ class Coordinator(RunState):
             self._obey("stop")
         match message:  # The most frequent come first.
             case m.Vote() if message.generation == self.generation:
-                voting.on_votes(self, n.AlikeVotes.of(rank, message))
+                voting.on_votes(self, message, n.AlikeVotes.of(rank, message))
             case m.Finished() if message.generation == self.generation:
                 voting.on_reports(self, n.AlikeReports.of(rank, message))
             case m.Heartbeat() if rank in self.workers.pids:

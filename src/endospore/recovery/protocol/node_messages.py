@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import groupby
 from struct import pack
 from typing import Final, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
 from endospore.recovery.protocol.messages import (
@@ -25,6 +26,9 @@ FLOAT: Final = "d"
 INT: Final = "q"
 """A column has a value for each of a run of ranks, as the bytes of an `array` of one of these types."""
 
+decode_vote = lru_cache(maxsize=8)(msgpack.Decoder(Vote).decode)
+"""Nodes mostly send the same bytes, and then get the same object."""
+
 
 class AlikeVotes(Message, frozen=True, gc=False):
     """The votes of the ranks from `first` up to `end`, which are `common` but for the fields that follow it.
@@ -34,7 +38,7 @@ class AlikeVotes(Message, frozen=True, gc=False):
 
     first: int
     end: int
-    common: Vote
+    common: bytes  # For `decode_vote`, or empty if the vote itself is at hand.
     metrics: dict[str, bytes]
     fingerprints: bytes
     snapshot_s: float
@@ -43,12 +47,12 @@ class AlikeVotes(Message, frozen=True, gc=False):
     @classmethod
     def of(cls, rank: int, vote: Vote) -> AlikeVotes:
         metrics = {name: pack(FLOAT, value) for name, value in vote.metrics.items()}
-        return cls(rank, rank + 1, vote, metrics, pack(INT, vote.fingerprint), vote.snapshot_s, vote.audit_s)
+        return cls(rank, rank + 1, b"", metrics, pack(INT, vote.fingerprint), vote.snapshot_s, vote.audit_s)
 
     @classmethod
     def merge(cls, votes: Mapping[int, Vote]) -> list[AlikeVotes]:
-        def common(vote: Vote) -> Vote:
-            return replace(vote, metrics={}, fingerprint=0, snapshot_s=0.0, audit_s=0.0)
+        def common(vote: Vote) -> bytes:
+            return msgpack.encode(replace(vote, metrics={}, fingerprint=0, snapshot_s=0.0, audit_s=0.0))
 
         merged = []
         for first, end, own in _runs(votes, common):
@@ -59,10 +63,8 @@ class AlikeVotes(Message, frozen=True, gc=False):
 
     def of_rank(self, rank: int) -> Vote:
         at = rank - self.first
-        own = replace(
-            self.common, metrics=_row(self.metrics, at), fingerprint=array(INT, self.fingerprints)[at]
-        )
-        return replace(own, snapshot_s=self.snapshot_s, audit_s=self.audit_s)
+        vote = replace(decode_vote(self.common), snapshot_s=self.snapshot_s, audit_s=self.audit_s)
+        return replace(vote, metrics=_row(self.metrics, at), fingerprint=array(INT, self.fingerprints)[at])
 
 
 class AlikeReports(Message, frozen=True, gc=False):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
 from endospore.recovery.protocol.messages import Replicas
@@ -22,13 +22,17 @@ class ReplicaSets:
         self.lowest = [0] * size
         self._before = self.lowest
         self._hosts = [0] * size
-        self._twins: tuple[list[int], bool] = [], False  # For which `lowest`, and the answer.
+        self._twinned: tuple[list[int], int] = [], 0  # For which `lowest`, and the answer.
 
     @property
     def all_have_a_twin(self) -> bool:
-        if self._twins[0] is not (lowest := self.lowest):
-            self._twins = lowest, {low for rank, low in enumerate(lowest) if low != rank} == set(lowest)
-        return self._twins[1]
+        return self._count_twinned() == len(self.lowest)
+
+    def _count_twinned(self) -> int:
+        """How many ranks have a replica."""
+        if self._twinned[0] is not (lowest := self.lowest):
+            self._twinned = lowest, sum(count for count in Counter(lowest).values() if count > 1)
+        return self._twinned[1]
 
     def restore(self, votes: Tally, *, from_records: bool) -> None:
         """Take the votes that follow a restore. A checkpoint's records know of earlier differences."""
@@ -41,6 +45,8 @@ class ReplicaSets:
 
     def split(self, votes: Tally) -> str | None:
         """Part the ranks that differ. If any do, say which and in what."""
+        if not self._count_twinned():
+            return None
         before, values = self.lowest, votes.fingerprints
         if list(map(values.__getitem__, before)) == values:
             return None

@@ -44,13 +44,13 @@ class Tally(_Round):
         self._votes: dict[int, Vote] = {}  # By each group's first rank.
         self._fingerprints: _Columns = {}
 
-    def add(self, group: AlikeVotes) -> None:
-        first, common = group.first, self.common
-        if not common or common[-1] != group.common:
-            common.append(group.common)
+    def add(self, vote: Vote, group: AlikeVotes) -> None:
+        first = group.first
+        if not self.common or self.common[-1] is not vote:
+            self.common.append(vote)
         if first not in self._votes:
             self.missing -= group.end - first
-        self._votes[first], self._fingerprints[first] = common[-1], group.fingerprints
+        self._votes[first], self._fingerprints[first] = vote, group.fingerprints
         for name, column in group.metrics.items():
             self._metrics[name][first] = column
         if group.snapshot_s > self.snapshot_s:

@@ -16,15 +16,15 @@ from endospore.recovery.protocol.trends import (
 )
 
 
-def on_votes(run: RunState, group: n.AlikeVotes) -> None:
-    workers, vote = run.workers, group.common
+def on_votes(run: RunState, vote: m.Vote, group: n.AlikeVotes) -> None:
+    workers = run.workers
     run.schedule.save_requested |= vote.save
     if workers.recovery and workers.recovery.interrupted:
         return
     votes = workers.votes
     first = votes.common[0] if votes.common else vote
-    if first.point == vote.point and first.purpose == vote.purpose:
-        votes.add(group)
+    if first is vote or (first.point == vote.point and first.purpose == vote.purpose):
+        votes.add(vote, group)
         if not votes.missing:
             count(run)
     else:
