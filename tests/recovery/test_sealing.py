@@ -56,7 +56,7 @@ def test_steps_go_on_during_a_seal_and_the_snapshot_is_kept_only_after_it(monkey
     "name", [name if name == "plain" else pytest.param(name, marks=pytest.mark.thorough) for name in SCRIPTS]
 )
 def test_a_kill_at_any_point_among_slow_seals_ends_in_the_clean_result(name):
-    world = partial(World, SCRIPTS[name], steps=7, replicated=False, save_every=7, slow_seals=0.4)
+    world = partial(World, SCRIPTS[name], steps=8, replicated=False, save_every=8, slow_seals=0.4)
     for tick in range(assert_clean(world().run()).ticks):
         struck = world(seed=tick)
         assert_clean(struck.run({tick: [partial(struck.kill, tick % 3)]}))
