@@ -36,6 +36,7 @@ SMALL = {"width": 512, "depth": 4, "batch": 32}  # 1.05M parameters
 LARGE = {"width": 2048, "depth": 20, "batch": 8}  # 84M parameters: 1.0 GB with AdamW's state
 BUSY = {"width": 512, "depth": 8, "batch": 704}  # a step of 100 ms or a little more
 BUSY_SHARDED = {"width": 512, "depth": 4, "batch": 704}
+WARM_UP = 32  # Steps, in which a job spends its fixed allowance for early snapshots.
 
 
 @contextlib.contextmanager
@@ -160,10 +161,10 @@ def random_kills(title, kills, *flags):
 def step_times(turns, *flags):
     """Both runs are alive at once and take turns of four steps. A turn's first step includes its wait."""
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
-        options = {**(BUSY_SHARDED if flags else BUSY), "steps": 4 * turns + 1, "turns": folder}
+        options = {**(BUSY_SHARDED if flags else BUSY), "steps": WARM_UP + 4 * turns + 1, "turns": folder}
         runs = pool.map(lambda runtime: run(runtime, 2, *flags, **options), LAUNCHERS)
         return [
-            [b["time"] - a["time"] for a, b in itertools.pairwise(steps[8:-5]) if b["step"] % 4 != 1]
+            [b["time"] - a["time"] for a, b in itertools.pairwise(steps[WARM_UP:-5]) if b["step"] % 4 != 1]
             for steps, _ in runs
         ]
 
@@ -193,7 +194,7 @@ CASES = {
     "setup": slow_setup,
     "fsdp": lambda: recovery("FSDP2, 1M parameters, 2 ranks", 2, SMALL, 5, 20, "--fsdp"),
     "random": lambda: [random_kills("DDP", 20), random_kills("FSDP2", 20, "--fsdp")],
-    "overhead": lambda: [overhead("DDP", 4, 30), overhead("FSDP2", 4, 30, "--fsdp")],
+    "overhead": lambda: [overhead("DDP", 4, 28), overhead("FSDP2", 4, 28, "--fsdp")],
 }
 
 if __name__ == "__main__":

@@ -22,7 +22,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from endospore.train import Trainer
 
-WIDTH, BATCH, STEPS, WARM_UP, ROUNDS = 256, 512, 300, 3, 3
+WIDTH, BATCH, STEPS, ROUNDS = 256, 512, 300, 3
+WARM_UP = 100  # Steps, in which a job spends its fixed allowance for early snapshots.
 
 
 def plain(model, optimizer, loader):
