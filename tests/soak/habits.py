@@ -113,6 +113,11 @@ HABITS = {
     ),
     # Models.
     "dropout": Habit(layer="nn.Dropout(0.2)"),
+    "module_attributes": Habit(
+        unwrapped="net.calls, net[0].trace = 0, torch.zeros(8)",
+        before="net.calls += 1\nx = x * min(1, net.calls / 8) + net[0].trace",
+        updated="net[0].trace.lerp_(output.detach().mean(0), 0.1)",
+    ),
     "batch_norm": Habit(needs=("small",), group="norm", layer="nn.BatchNorm1d(width)"),
     "wide_batch_norm": Habit(needs=("small",), group="norm", layer="nn.BatchNorm1d(width)"),
     "teacher": Habit(

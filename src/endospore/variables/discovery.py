@@ -25,6 +25,7 @@ from endospore.pytorch.state.serialization import TooLargeError
 from endospore.variables import counters
 from endospore.variables.encoding import Decoder, Encoder, is_wall_clock, loads
 from endospore.variables.frames import UNBOUND, Scope, Stack, adopt_package, is_own_class
+from endospore.variables.module_attributes import ModuleScopes
 from endospore.variables.values import Kind, attributes, is_opaque, kind_of, set_part, walk, with_parts
 from endospore.variables.watch import Context, Watch
 
@@ -50,6 +51,7 @@ class FoundState:
         self._bound: list[tuple[Scope, list[tuple[str, Watch]]]] = []
         self._names: dict[str, tuple[str, int]] = {}  # The path and the id that each name was given to.
         self._unstored: dict[int, Scope] = {}  # By the id of an object's attributes.
+        self._module_scopes = ModuleScopes()
         self._unpacked: list[str] = []
         self._at_entry: dict[str, bytes] = {}
         self._passes = 0
@@ -69,12 +71,15 @@ class FoundState:
         self.followed, self._attributes = dict(objects), {name: vars(o) for name, o in objects.items()}
 
     def enter_loop(
-        self, known: Iterable[object], can_store: Callable[[str, Any], bool] = lambda *_: True
+        self,
+        known: Iterable[object],
+        can_store: Callable[[str, Any], bool] = lambda *_: True,
+        protected: Mapping[str, Any] | None = None,
     ) -> dict[str, Any]:
         """Bind to the script's frames until the next call, and return its objects with a state, by name.
 
-        The `known` objects and their parts are left out. So are those that fail `can_store`, whose
-        attributes count as variables unless they are modules or optimizers. No `state_dict` is called.
+        The `known` and `protected` objects and their parts are left out. So are those that fail `can_store`,
+        whose attributes count as variables, as all modules' plain attributes do. No `state_dict` is called.
         """
         context, stack, since = self._context, Stack(), self._context.since
         if self.followed:
@@ -82,8 +87,19 @@ class FoundState:
             scope.live.update(self._attributes)
         context.skip.clear()
         context.skip.update((id(value), value) for value in self.followed.values())
-        context.skip.update((id(part), part) for part in with_parts([*known, *_global_generators()]))
-        found = self._find(stack, can_store)
+        named = list((protected or {}).items())
+        known = [*known, *(value for _, value in named), *_global_generators()]
+        context.skip.update((id(part), part) for part in with_parts(known))
+        variables = [item for scope in stack.scopes for item in scope.live_values().items()]
+        reached = list(walk(variables, set(context.skip)))  # Modules with no tensors too, as losses are.
+        found = self._find(stack, variables, can_store)
+        stack.scopes += self._module_scopes.find(
+            [*walk(named, set()), *found.items(), *reached],
+            set(map(id, self.followed.values())),
+            self._is_ignored,
+        )
+        for buffer in self._module_scopes.buffers:
+            context.skip.pop(id(buffer), None)
         context.place, self._unpacked = hash(stack.place), stack.unpacked
         classes = [
             v for scope in stack.scopes[::-1] for v in scope.read().values() if issubclass(type(v), type)
@@ -181,7 +197,7 @@ class FoundState:
         context, names = self._context, []
         for scope, watches in self._bound:
             values = scope.read()
-            for name, _ in watches:
+            for name, _ in () if scope.prefix else watches:
                 value = values.get(name, UNBOUND)
                 kind = Kind.HANDLE if id(value) in context.skip else kind_of(type(value))
                 is_assigned = name in scope.stored and (kind is Kind.CONSTANT or value is UNBOUND)
@@ -199,7 +215,8 @@ class FoundState:
         lost = {**dict.fromkeys(self.miscounted(), counters.MISCOUNTED), **self._context.lost}
         if not lost:
             return []
-        live = {name for _, watches in self._bound for name, _ in watches}.union(self._unpacked)
+        live = {watch.path.partition(".")[0] for _, watches in self._bound for _, watch in watches}
+        live.update(self._unpacked)
         return [
             f"{path}: {reason}"
             for path, reason in lost.items()
@@ -209,15 +226,16 @@ class FoundState:
     def _watch(self, scope: Scope, name: str) -> Watch:
         key = f"variable.{scope.name}.{name}"
         if key not in self._watches:
-            self._watches[key] = Watch(self._context, key, name)
+            self._watches[key] = Watch(self._context, key, scope.prefix + name)
         return self._watches[key]
 
     def _is_ignored(self, path: str) -> bool:
         return any(f"{path}.".startswith(f"{name}.") for name in self._context.ignored)
 
-    def _find(self, stack: Stack, can_store: Callable[[str, Any], bool]) -> dict[str, Any]:
+    def _find(
+        self, stack: Stack, variables: list[tuple[str, Any]], can_store: Callable[[str, Any], bool]
+    ) -> dict[str, Any]:
         """Adds a scope to the `stack` for each object whose attributes stand in for its state."""
-        variables = [item for scope in stack.scopes for item in scope.live_values().items()]
         found: dict[str, Any] = {}
         skip, before, self._unstored = self._context.skip, self._unstored, {}
         while variables:

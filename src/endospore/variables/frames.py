@@ -38,10 +38,11 @@ class Scope:
         home: The frame, or the dict of globals.
         live: The variables that the code still to run may read before it assigns them.
         stored: The variables that the code assigns anywhere.
+        prefix: What a variable's dotted path begins with, if it is an attribute.
     """
 
     def __init__(self, name: str, home: FrameType | dict[str, Any]) -> None:
-        self.name, self.home = name, home
+        self.name, self.home, self.prefix = name, home, ""
         self.live: set[str] = set()
         self.stored: set[str] = set()
 

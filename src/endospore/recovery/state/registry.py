@@ -122,8 +122,7 @@ class Registry:
 
     def enter_loop(self, known: Iterable[object]) -> None:
         """Find the state that the script's code can reach from here, and sort all of it."""
-        known = [self._job, *known, *self.known, *self.protected.values()]
-        found = self.found.enter_loop(known, self._can_store)
+        found = self.found.enter_loop([self._job, *known, *self.known], self._can_store, self.protected)
         for index, state in enumerate(map(attribute_state, self.wrappers.hook_states())):
             found |= {name: state} if self._can_store(name := f"ddp_hook_{index}", state) else {}
         self.objects = dict(self.protected)

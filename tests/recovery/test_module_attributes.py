@@ -1,0 +1,102 @@
+"""What modules keep outside their `state_dict` comes back, and what a forward pass leaves behind does not."""
+
+import pytest
+import torch
+from torch import nn
+from torchmetrics import MeanMetric
+
+import endospore as es
+from endospore.recovery.job import driver_of
+
+DATA = list(torch.linspace(-1, 1, 256).view(8, 8, 4))
+
+
+class Warming(nn.Module):
+    """Has no tensor, and makes its counter in its first call."""
+
+    def forward(self, x):
+        self.calls = getattr(self, "calls", 0) + 1
+        return x * min(1, self.calls / 10)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.hidden, self.seen = nn.Linear(4, 4), torch.zeros(4096, 8, 4), []
+        self.register_buffer("mean", torch.zeros(4), persistent=False)
+        self.length, self.table = 0, None
+
+    def forward(self, x):
+        self.seen.append(x.sum().item())
+        self.mean.lerp_(x.detach().mean(0), 0.3)
+        if len(self.seen) // 3 >= self.length:  # A cache, which must stay in step with its length.
+            self.length += 1
+            self.table = torch.arange(self.length * 20_000.0).view(self.length, -1)
+        self.hidden = (self.hidden.detach() + self.linear(x - self.mean)).tanh()
+        return self.hidden.mean(0) * len(self.seen) + self.table[self.length - 1, 1] / 1e5
+
+
+class Attending(nn.Linear):
+    def forward(self, x):
+        self.scores = super().forward(x).repeat(4096, 1)
+        self.shown = [self.scores.detach()]
+        return self.scores[:8]
+
+
+def train(folder, total, *, bad_at=None, protect=False):
+    """With `bad_at`, that step is run twice."""
+    torch.manual_seed(0)
+    with es.Job(folder) as job:
+        job.ignore("bad_at", "attempts", "total")
+        model = nn.Sequential(nn.Dropout(0.0), Recurrent(), Attending(4, 4))
+        model.scale, criterion, metric, attempts = 1.0, Warming(), MeanMetric(), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        job.protect(**{"net": model} if protect else {})
+        for step in job.steps(DATA, total=total):
+            attempts.append(step.number)
+            with step:
+                optimizer.zero_grad()
+                model[0].p, model.scale = model[0].p + 0.01, model.scale * 0.9
+                loss = criterion(model(step.batch).square().mean() * model.scale)
+                metric.update(loss.detach())
+                if attempts.count(bad_at) == 1 and step.number == bad_at:
+                    raise es.BadStepError
+                loss.backward()
+                optimizer.step()
+        assert attempts.count(bad_at) == (2 if bad_at else 0)
+        names = driver_of(job)._boundaries.record.entries
+        assert not any(name.endswith((".scores", ".shown")) and len(names[name]) > 100 for name in names)
+    return [p.tolist() for p in model.parameters()], metric.compute().item(), model[1].seen, model[0].p
+
+
+@pytest.mark.parametrize("protect", [False, True])
+def test_they_come_back_after_a_discarded_step_and_in_a_resume(tmp_path, caplog, protect):
+    clean = train(None, 8, protect=protect)
+    assert train(None, 8, bad_at=3, protect=protect) == clean
+    train(tmp_path, 4, protect=protect)
+    assert train(tmp_path, 8, protect=protect) == clean
+    assert "not exact" not in caplog.text
+
+
+def test_one_that_cannot_be_put_back_is_named_by_its_path_and_can_be_ignored(tmp_path, caplog):
+    class Drawing(nn.Module):
+        def forward(self, x):
+            self.factors = getattr(self, "factors", None) or iter(range(100))
+            return x * next(self.factors)
+
+    def run(folder, total, *ignored):
+        with es.Job(folder) as job:
+            job.ignore("total", *ignored)
+            model = nn.Sequential(nn.Linear(4, 1), Drawing())
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            for step in job.steps(DATA, total=total):
+                with step:
+                    model(step.batch).mean().backward()
+                    optimizer.step()
+
+    for total in (2, 4):
+        run(tmp_path / "ignored", total, "model.1.factors")
+    assert "not exact" not in caplog.text
+    for total in (2, 4):
+        run(tmp_path / "named", total)
+    assert "not exact: model.1.factors: it is an iterator" in caplog.text
