@@ -125,12 +125,29 @@ def test_a_trainer_is_played_without_warnings_and_without_its_folder(tmp_path):
             SummaryCollector(tmp_path / "summary"),
             FlopsUtilizationCollector(1),
         ]
-        trainer.fit([torch.ones(2, 8, 4096).unbind()] * 5, epochs=1, callbacks=callbacks, progress=False)
+        trainer.fit([torch.ones(2, 8, 4096).unbind()] * 40, epochs=1, callbacks=callbacks, progress=False)
 
     report = dry_run(script, world_size=8)
     assert report.peak_bytes < 4 * 4096 * 4096 * 4
     assert report.memory["optimizer"] == pytest.approx(2 * 4096 * 4096 * 4 / 8)
     assert report.reads == () and list(tmp_path.iterdir()) == []
+
+
+def test_a_job_that_saves_at_each_step_and_ends_early_is_played_without_saving(tmp_path):
+    def script():
+        with es.Job(tmp_path, save_every=1) as job:
+            model = fully_shard(nn.Linear(64, 64), mesh=dist.init_device_mesh("cpu", (8,)))
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            for step in job.steps([torch.ones(2, 64)] * 2):
+                with step:
+                    job.request_save()
+                    model(step.batch).sum().backward()
+                    optimizer.step()
+            ended.append(job.folder)
+
+    ended = []
+    dry_run(script, world_size=8)
+    assert len(ended) == 1 and ended[0] not in (None, str(tmp_path)) and list(tmp_path.iterdir()) == []
 
 
 def test_a_pipeline_is_refused_by_name():

@@ -130,8 +130,11 @@ class Job:
         self.folder = None if self._is_attached else observer.current.folder(self._named_folder)
         self._is_redirected = self.folder != self._named_folder
         with contextlib.ExitStack() as stack:
-            self._assemble(stack, environment, self.folder, save_every, keep, backend, config)
+            saves_in = None if dry_run else self.folder  # Its tensors have no data to save.
+            self._assemble(stack, environment, saves_in, save_every, keep, backend, config)
             self._resources = stack.pop_all()
+        if dry_run:
+            self.folder = self._named_folder
         _open = os.getpid(), self
         if not self._is_attached:
             observer.current.opened(self, self._registry)
