@@ -136,7 +136,8 @@ def test_a_transfer_between_devices_holds_a_few_chunks_on_the_host(on_host):
     sending.start()
     assert peer_transfer.receive(comms[1], receiver, 0, MemorySlots(memory) if on_host else None)
     sending.join()
-    assert tracemalloc.get_traced_memory()[1] < 6 * peer_transfer.CHUNK_BYTES < nbytes / 2
+    chunks = tracemalloc.get_traced_memory()[1] / peer_transfer.CHUNK_BYTES
+    assert chunks < 7.5, chunks  # Of 16: three at each end, and half of one for each thread.
     assert torch.equal(receiver["weights"].cpu(), values)
     for comm in comms:
         comm.close()
