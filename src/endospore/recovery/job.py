@@ -42,6 +42,7 @@ from endospore.recovery.runtime.data_position import Prefetch
 from endospore.recovery.runtime.diagnostics_hooks import DiagnosticsHooks
 from endospore.recovery.runtime.driver import Driver, LoopOptions
 from endospore.recovery.runtime.ending import Ending
+from endospore.recovery.runtime.restorer import Restorer
 from endospore.recovery.runtime.run_folder import await_last_breath, prove_shared, take_first_lock
 from endospore.recovery.runtime.session import WorkerSession
 from endospore.recovery.state.registry import Registry
@@ -184,10 +185,11 @@ class Job:
             checkpointer.use_folder(home, series, saves=folder is not None)
         hooks = DiagnosticsHooks(session, registry, checkpointer, save_every)
         boundaries = self._boundaries = Boundaries(session, registry, checkpointer, stores, hooks)
+        restorer = self._restorer = Restorer(session, registry, checkpointer, stores, hooks, boundaries)
         self._driver = Driver(
-            session, registry, checkpointer, boundaries, hooks, is_attached=self._is_attached
+            session, registry, checkpointer, boundaries, restorer, hooks, is_attached=self._is_attached
         )
-        self._ending = Ending(session, boundaries, hooks, self._driver)
+        self._ending = Ending(session, boundaries, restorer, hooks, self._driver)
         stack.enter_context(default_group(session.comm, dist.PrefixStore(SCRIPT_PREFIX, session.store)))
         stack.enter_context(refusing_captured_updates())
         stack.enter_context(noting_aliases(lambda: checkpointer.wait_staged(sealed=False)))
@@ -321,7 +323,7 @@ class Job:
 
     def on_rollback(self, function: Callable[[int], object]) -> None:
         """Have `function(step)` called when committed steps are undone, with the last that stands."""
-        self._boundaries.on_rollback.append(function)
+        self._restorer.on_rollback.append(function)
 
     def request_save(self) -> None:
         """Have all ranks save after the next update. Any one rank may ask."""

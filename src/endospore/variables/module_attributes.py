@@ -30,7 +30,7 @@ class ModuleScope(Scope):
     def __init__(self, path: str, module: nn.Module, home: dict[str, Any], names: Iterable[str]) -> None:
         super().__init__(f"module:{path}", home)
         self.prefix, self.live = f"{path}.", set(names)
-        self._class: type = type(module)
+        self._class: Any = type(module)
         self._values = home
         assigned = _assigned(self._class)
         self._may_hold_tensors = [

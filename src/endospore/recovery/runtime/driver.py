@@ -24,6 +24,7 @@ from endospore.recovery.runtime.boundaries import Boundaries
 from endospore.recovery.runtime.checkpointer import Checkpointer
 from endospore.recovery.runtime.data_position import BatchSource, Cursor, Prefetch, Surroundings, Taken
 from endospore.recovery.runtime.diagnostics_hooks import DiagnosticsHooks
+from endospore.recovery.runtime.restorer import Restorer
 from endospore.recovery.runtime.router import Router, Unwind
 from endospore.recovery.runtime.session import WorkerSession, phase
 from endospore.recovery.runtime.transaction import Transaction
@@ -66,6 +67,7 @@ class Driver:
         registry: Registry,
         checkpointer: Checkpointer,
         boundaries: Boundaries,
+        restorer: Restorer,
         hooks: DiagnosticsHooks,
         *,
         is_attached: bool,
@@ -74,7 +76,7 @@ class Driver:
         self.stepping = False  # A loop over `job.steps` is open.
         self._session, self._registry, self._checkpointer = session, registry, checkpointer
         self._boundaries, self._hooks, self._worker = boundaries, hooks, session.worker
-        self.router = Router(session, boundaries, hooks)
+        self._restorer, self.router = restorer, Router(session, boundaries, restorer, hooks)
         self._next = Position()  # Of the next loop. In `job.epochs`, its `epoch` is the present one.
         self._finished = 0  # The last step that this process saw commit.
         self._loops = contextlib.ExitStack()
@@ -106,7 +108,7 @@ class Driver:
                         epoch = target.epoch
                         continue
                     self._next = replace(loop, epoch=(epoch := target.epoch))
-                    self._boundaries.restore_epoch_head()
+                    self._restorer.restore_epoch_head()
                 elif not self._leave(final=(over := until() if count is None else epoch >= count)):
                     continue
                 elif over:
@@ -326,13 +328,13 @@ class Driver:
                 boundaries.mark(here, thorough=snapshot)
             elif worker.state in (State.SETUP, State.DISCARDED):
                 self._hooks.before_halt()
-                boundaries.halt()
+                self._restorer.halt()
             elif worker.state is State.CATCHING_UP:
                 worker.handle(Event.ARRIVE)
             elif worker.state is State.RESTORING:
-                target = boundaries.target
+                target = self._restorer.target
                 if target and locate:
-                    boundaries.target = target = replace(
+                    self._restorer.target = target = replace(
                         target, position=locate(target.position, target.cursor)
                     )
                 wanted = target.position if target else here
@@ -344,7 +346,7 @@ class Driver:
                 self._write_guard.close()
                 self.router.transaction, finished, self._finished = None, self._finished, 0
                 try:
-                    boundaries.restore(wanted, source, finished)
+                    self._restorer.restore(wanted, source, finished)
                 except Exception:
                     if not self._session.failed or worker.state is not State.RESTORING:
                         raise
@@ -430,8 +432,8 @@ class Driver:
             self.router.run_from = None
 
     def raise_loop_not_found(self) -> NoReturn:
-        assert self._boundaries.target is not None
-        at, step = self._boundaries.target.position, self._boundaries.target.point.step
+        assert self._restorer.target is not None
+        at, step = self._restorer.target.position, self._restorer.target.point.step
         place = f"loop {at.loop + 1}" + f", epoch {at.epoch}, loop {at.inner + 1} over `job.steps`" * (
             at.inner >= 0
         )

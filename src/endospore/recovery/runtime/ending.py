@@ -10,6 +10,7 @@ from endospore.recovery.protocol.worker import Event, State
 from endospore.recovery.runtime.boundaries import Boundaries
 from endospore.recovery.runtime.diagnostics_hooks import DiagnosticsHooks
 from endospore.recovery.runtime.driver import Driver
+from endospore.recovery.runtime.restorer import Restorer
 from endospore.recovery.runtime.session import WorkerSession
 
 
@@ -17,6 +18,7 @@ from endospore.recovery.runtime.session import WorkerSession
 class Ending:
     session: WorkerSession
     boundaries: Boundaries
+    restorer: Restorer
     hooks: DiagnosticsHooks
     driver: Driver
 
@@ -58,4 +60,4 @@ class Ending:
         if is_fault:
             router.restart(f"{type(error).__name__} followed a fault")
         with contextlib.suppress(RecoveryError):
-            self.boundaries.halt("exit", f"raised {type(error).__name__}: {error}")
+            self.restorer.halt("exit", f"raised {type(error).__name__}: {error}")

@@ -16,6 +16,7 @@ from endospore.recovery.protocol import messages as m
 from endospore.recovery.protocol.worker import IN_BLOCK, Event, State
 from endospore.recovery.runtime.boundaries import Boundaries
 from endospore.recovery.runtime.diagnostics_hooks import DiagnosticsHooks
+from endospore.recovery.runtime.restorer import Restorer
 from endospore.recovery.runtime.session import WorkerSession
 from endospore.recovery.runtime.setup_log import SetupLog
 from endospore.recovery.runtime.transaction import Transaction
@@ -36,16 +37,14 @@ class Router:
         transaction: The latest step, until the next boundary is restored or its loop ends.
     """
 
-    def __init__(self, session: WorkerSession, boundaries: Boundaries, hooks: DiagnosticsHooks) -> None:
+    def __init__(
+        self, session: WorkerSession, boundaries: Boundaries, restorer: Restorer, hooks: DiagnosticsHooks
+    ) -> None:
         self.log = SetupLog(session.store, session.rank, lambda: session.supervised or bool(self.run_from))
         self.run_from: Position | None = None
         self.transaction: Transaction | None = None
-        self._session, self._boundaries, self._hooks, self._worker = (
-            session,
-            boundaries,
-            hooks,
-            session.worker,
-        )
+        self._session, self._worker, self._hooks = session, session.worker, hooks
+        self._boundaries, self._restorer = boundaries, restorer
         self._in_call = False
         self._thread = threading.current_thread()
         session.comm.route, session.check_save = self._route, self._check_save
@@ -107,7 +106,7 @@ class Router:
                 unpack(self.log.read(entry) or self.escape("a collective was not logged"), collective.outputs)
             return session.comm.finished(collective)
         if worker.state is State.DISCARDED and session.failed and not self._can_unwind:
-            self._boundaries.halt("reconnect", "a collective followed a step that was discarded")
+            self._restorer.halt("reconnect", "a collective followed a step that was discarded")
 
         def on_wait(work: Work) -> None:
             if not work.completed:
@@ -158,5 +157,5 @@ class Router:
 
     def restart(self, why: str) -> NoReturn:
         self._hooks.before_halt()
-        self._boundaries.halt("restart", why)
+        self._restorer.halt("restart", why)
         raise RecoveryError("the coordinator made a plan for a rank that cannot follow one.")
