@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dis
-import functools
 import inspect
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from types import CodeType, FunctionType
@@ -14,7 +13,7 @@ from torch import nn
 
 from endospore.pytorch.state.modules import unwrapped
 from endospore.variables.frames import Scope, is_own_class
-from endospore.variables.values import SCALARS, WIDTH, Kind, is_generator, is_service, kind_of
+from endospore.variables.values import SCALARS, WIDTH, Kind, by_class, is_generator, is_service, kind_of
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _SMALL_BYTES = 64 << 10
@@ -30,9 +29,8 @@ class ModuleScope(Scope):
     def __init__(self, path: str, module: nn.Module, home: dict[str, Any], names: Iterable[str]) -> None:
         super().__init__(f"module:{path}", home)
         self.prefix, self.live = f"{path}.", set(names)
-        self._class: Any = type(module)
-        self._values = home
-        assigned = _assigned(self._class)
+        self._class = type(module)
+        self._values, assigned = home, _assigned(self._class)
         self._may_hold_tensors = [
             name
             for name in self.live
@@ -96,7 +94,7 @@ def _is_module(value: Any) -> bool:
 
 def _attribute_names(module: nn.Module, shared: set[int]) -> Iterator[str]:
     """Those that can hold state. An object that many modules share, as a config, is followed in the first."""
-    cls: type = type(module)
+    cls = type(module)
     if not _has_plain_attributes(cls):
         return
     assigned = _assigned(cls)
@@ -117,7 +115,7 @@ def _attribute_names(module: nn.Module, shared: set[int]) -> Iterator[str]:
                 yield name
 
 
-@functools.lru_cache(4096)
+@by_class
 def _has_plain_attributes(cls: type) -> bool:
     """Not so torch's wrappers, as DDP is, and trainers' classes, whose attributes belong to one process."""
     bases = [
@@ -127,13 +125,13 @@ def _has_plain_attributes(cls: type) -> bool:
     return all(name.startswith(layers) for name in bases) and (is_own_class(cls) or not is_service(cls))
 
 
-@functools.lru_cache(4096)
+@by_class
 def _authors(cls: type) -> list[type]:
     """The class and its bases, less torch's own."""
     return [base for base in cls.__mro__[:-1] if base.__module__.partition(".")[0] != "torch"]
 
 
-@functools.lru_cache(4096)
+@by_class
 def _assigned(cls: type) -> frozenset[str]:
     """The attributes that the user's methods, or a library's `forward`, assign. They may not exist yet."""
     methods = [
@@ -147,7 +145,7 @@ def _assigned(cls: type) -> frozenset[str]:
     )
 
 
-@functools.lru_cache(4096)
+@by_class
 def _read(cls: type) -> tuple[set[str], set[str]]:
     """The attributes that a class reads once it is made, and those that a method reads before it assigns."""
     read, read_first = set[str](), set[str]()

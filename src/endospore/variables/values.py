@@ -83,7 +83,7 @@ _REMOTE = "multiprocessing", "subprocess", "socket", "ctypes"  # Their objects s
 _T = TypeVar("_T")
 
 
-def _by_class(function: Callable[[type], _T]) -> Callable[[type], _T]:
+def by_class(function: Callable[[type], _T]) -> Callable[[type], _T]:
     return functools.lru_cache(4096)(function)
 
 
@@ -98,7 +98,7 @@ class Kind(Enum):
     HANDLE = auto()  # Files, loggers, data sets and all else that is left alone.
 
 
-@_by_class
+@by_class
 def kind_of(cls: type) -> Kind:
     """Asks the class and never the object, whose `__getattr__` may do anything."""
     if cls in SCALARS or issubclass(cls, _CONSTANTS) or is_step(cls):
@@ -144,21 +144,21 @@ def _has_native_base(cls: type) -> bool:
     return type(cls.__new__) is BuiltinFunctionType and cls.__new__ is not object.__new__
 
 
-@_by_class
+@by_class
 def _is_resource(cls: type) -> bool:
     """Whether it stands for something outside, as a file, a connection or a thread does."""
     has_methods = any(hasattr(base, name) for base in _foreign_bases(cls) for name in _HANDLE_METHODS)
     return has_methods or not _packages(cls).isdisjoint(_OUTSIDE)
 
 
-@_by_class
+@by_class
 def is_service(cls: type) -> bool:
     """Whether it is a library's logger, client or the like, whose changes are no part of the training."""
     is_named = any(_SERVICE_NAME.search(base.__name__) for base in _foreign_bases(cls))
     return is_named or _is_resource(cls) or not _packages(cls).isdisjoint(_SERVICE_PACKAGES)
 
 
-@_by_class
+@by_class
 def is_native_state(cls: type) -> bool:
     """Whether it is a value or a library's helper whose state no attributes show, as a data frame is."""
     if kind_of(cls) is not Kind.HANDLE or is_service(cls) or _is_data_source(cls) or issubclass(cls, type):
@@ -184,7 +184,7 @@ def _has_methods(cls: type, *names: str) -> bool:
     return all(callable(getattr(cls, name, None)) for name in names)
 
 
-@_by_class
+@by_class
 def is_environment(cls: type) -> bool:
     """Whether it has the methods of a reinforcement learning environment, or of a wrapper of some."""
     return _has_methods(cls, "step", "reset", "close")
@@ -379,7 +379,7 @@ def function_digest(functions: Any) -> int:
     return zlib.crc32(repr(describe(functions, (), 0)).encode())
 
 
-@_by_class
+@by_class
 def _slots(cls: type) -> list[tuple[str, Any]]:
     members = [item for base in cls.__mro__ if "__slots__" in vars(base) for item in vars(base).items()]
     return [(name, member) for name, member in members if type(member) is MemberDescriptorType]
