@@ -48,8 +48,7 @@ test-nccl: .venv-nccl/installed
 api: .venv/installed-dev
 	$(BIN)/python -m tests.api.reference
 
-bench: .venv/installed-dev .venv-mindspore/installed .venv-torchft/installed
-	$(PIP) lm-resiliency==0.2.0
+bench: .venv/installed-dev .venv-mindspore/installed .venv-torchft/installed .venv-lm-resiliency/installed
 	$(BIN)/python benchmarks/everything.py $(BENCH)
 
 interop: .venv/installed-dev .venv-mindspore/installed .venv-mindspore-newest/installed
@@ -77,6 +76,11 @@ soak: .venv/installed-dev
 .venv-torchft/installed:
 	$(PYTHON) -m venv .venv-torchft
 	.venv-torchft/bin/pip install --quiet --constraint constraints.txt torchft==0.2.0 'opentelemetry-sdk==1.39.*' numpy
+	touch $@
+
+# torch imports this one's plugin wherever it is installed, which would slow the other peers' starts.
+.venv-lm-resiliency/installed: .venv/installed
+	$(PIP) --no-deps --upgrade --target .venv-lm-resiliency lm-resiliency==0.2.0
 	touch $@
 
 # These two make no environment: a machine with a GPU has its own torch, and may have no network.

@@ -15,13 +15,13 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean, median, quantiles
 
 from results import record
 
 WORKER = Path(__file__).with_name("recovery_worker.py")
+LM_RESILIENCY = Path(__file__).parents[1] / ".venv-lm-resiliency"
 LAUNCHERS = {
     "endospore": ["-m", "endospore", "run"],
     "torchrun": [
@@ -46,6 +46,8 @@ def started(runtime, workers, folder, *flags, python=sys.executable, environment
     launcher = LAUNCHERS.get(runtime, LAUNCHERS["torchrun"])
     launcher = [python, *launcher, f"--nproc-per-node={workers}", "--max-restarts=100"]
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **dict(environment)}
+    if runtime == "lm-resiliency":
+        environment["PYTHONPATH"] = str(LM_RESILIENCY)
     command = [*launcher, WORKER, runtime, folder, *map(str, flags)]
     with (
         Path(folder, "output.txt").open("a") as output,
@@ -84,7 +86,7 @@ def recovery(title, workers, model, kills, every, *flags, after=2):
     medians = {}
     for runtime in (
         *LAUNCHERS,
-        *["lm-resiliency"] * bool(find_spec("lm_resiliency") and model is SMALL and not flags),
+        *["lm-resiliency"] * (LM_RESILIENCY.exists() and model is SMALL and not flags),
     ):
         steps, struck = run(
             runtime, workers, *flags, "--kill-at", *kill_at, **model, steps=kill_at[-1] + 1, save_every=every
