@@ -32,6 +32,12 @@ def check(folder, *command, status):
     return json.loads(text)["parts"]
 
 
+def test_a_part_compares_a_kill_with_torchruns_on_the_cpu(tmp_path):
+    kill = check(tmp_path, "-m", "checks.gpu", "kill", status=0)["kill"]
+    assert kill["figures"]["kill to next step, s"].keys() == {"endospore", "torchrun", "ratio"}
+
+
+@pytest.mark.thorough
 @pytest.mark.timeout(620)
 def test_every_part_passes_on_the_cpu(tmp_path):
     parts = check(tmp_path, "-m", "checks.gpu", status=0)

@@ -29,7 +29,9 @@ def plain_loop(rank, layout, path):
     es.save(parallel.module, path)
 
 
-@pytest.mark.parametrize("layout", CASES)
+@pytest.mark.parametrize(
+    "layout", [pytest.param(name, marks=[pytest.mark.thorough] * (name == "tp2")) for name in CASES]
+)
 def test_killed_workers_are_replaced_and_the_run_ends_as_a_plain_loop(layout, tmp_path):
     faults = CASES[layout]
     run = Run(tmp_path, endospore_run(4), layout, faults=faults, script=train.__file__).finish()
