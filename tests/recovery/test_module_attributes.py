@@ -78,6 +78,30 @@ def test_they_come_back_after_a_discarded_step_and_in_a_resume(tmp_path, caplog,
     assert "not exact" not in caplog.text
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_large_tensor_that_only_the_script_uses_is_kept_and_a_norms_weight_is_not(tmp_path):
+    def run(folder, total):
+        torch.manual_seed(0)
+        with es.Job(folder) as job:
+            job.ignore("total")
+            model = nn.utils.weight_norm(nn.Linear(4, 20_000))
+            model.bank, optimizer = torch.zeros(20_000), torch.optim.SGD(model.parameters(), 0.1)
+            for step in job.steps(DATA, total=total):
+                with step:
+                    optimizer.zero_grad()
+                    (model(step.batch) - model.bank).square().mean().backward()
+                    optimizer.step()
+                    with torch.no_grad():
+                        model.bank += model(step.batch).mean(0)
+            assert not any(
+                name.endswith("model.weight") for name in driver_of(job)._boundaries.record.entries
+            )
+        return model.bank
+
+    run(tmp_path, 2)
+    assert torch.equal(run(tmp_path, 4), run(None, 4))
+
+
 def test_one_that_cannot_be_put_back_is_named_by_its_path_and_can_be_ignored(tmp_path, caplog):
     class Drawing(nn.Module):
         def forward(self, x):

@@ -45,12 +45,14 @@ class ModuleScope(Scope):
         return values
 
     def _is_left_over(self, name: str, value: Any) -> bool:
-        """Whether it is large, and the class never reads it, or it is an activation that is written first."""
+        """Whether it is large, and an activation that is written first or what the class only writes."""
         tensors = list(_tensors_in(value))
         if sum(tensor.numel() * tensor.element_size() for tensor in tensors) <= _SMALL_BYTES:
             return False
         read, read_first = _read(self._class)
-        return name not in (read_first if any(tensor.grad_fn for tensor in tensors) else read)
+        if any(tensor.grad_fn for tensor in tensors):
+            return name not in read_first
+        return name in _assigned(self._class) and name not in read
 
 
 class ModuleScopes:
@@ -103,10 +105,12 @@ def _attribute_names(module: nn.Module, shared: set[int]) -> Iterator[str]:
         is_private, kind = name.startswith("_"), kind_of(type(value))
         if name in _OF_EVERY_MODULE or name in assigned or (is_private and not _authors(cls)):
             continue
+        if not module._parameters.keys().isdisjoint((f"{name}_orig", f"{name}_g")):
+            continue  # A norm's or a pruning's hook computes it in each forward pass.
         if kind is Kind.CONSTANT:
             if type(value) is not int or name not in getattr(cls, "__constants__", ()):  # A layer's size.
                 yield name
-        elif is_private and kind is not Kind.ARRAY and not is_own_class(cls):  # A library's bookkeeping.
+        elif is_private and kind is not Kind.ARRAY and not _is_users(cls):  # A library's bookkeeping.
             continue
         elif kind in (Kind.ARRAY, Kind.CONTAINER, Kind.RECORD) or is_generator(value):
             is_shape = type(value) is tuple and SCALARS.issuperset(map(type, value))
@@ -122,7 +126,12 @@ def _has_plain_attributes(cls: type) -> bool:
         base.__module__ for base in cls.__mro__ if issubclass(base, nn.Module) and base not in _authors(cls)
     ]
     layers = "torch.nn.modules.", "torch.distributed.fsdp._fully_shard", "torch.nn.utils.parametrize"
-    return all(name.startswith(layers) for name in bases) and (is_own_class(cls) or not is_service(cls))
+    return all(name.startswith(layers) for name in bases) and (_is_users(cls) or not is_service(cls))
+
+
+def _is_users(cls: type) -> bool:
+    """FSDP2 makes a subclass of its own."""
+    return any(map(is_own_class, _authors(cls)))
 
 
 @by_class
