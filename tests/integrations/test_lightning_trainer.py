@@ -159,6 +159,27 @@ def test_an_ending_leaves_a_stock_checkpoint(tmp_path, launcher, habits, fault, 
 
 
 @pytest.mark.thorough
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_stop_in_an_epochs_last_step_waits_for_the_epochs_end(tmp_path, stock, workers):
+    faults = [f"{workers - 1}:forward:7:SIGTERM", "0:epoch:7:SIGTERM"]  # The second shows that the hook ran.
+    assert_struck(start(tmp_path, ours(workers), faults=faults).finish(75), faults)
+    assert torch.load(tmp_path / "out/saves/last.ckpt")["global_step"] == 4
+    start(tmp_path, ours(workers)).finish()
+    for resumed, undisturbed in zip(outcomes(tmp_path), stock(workers), strict=True):
+        for name in ("weights", "steps", "rates", "best"):
+            assert resumed[name] == undisturbed[name]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("batch", [4, 10, 14])
+def test_a_stop_and_a_resume_end_with_an_undisturbed_runs_weights(tmp_path, stock, batch):
+    faults = [f"0:forward:{batch}:SIGTERM"]
+    assert_struck(start(tmp_path, ours(1), faults=faults).finish(75), faults)
+    start(tmp_path, ours(1)).finish()
+    assert outcomes(tmp_path)[0]["weights"] == stock(1)[0]["weights"]
+
+
+@pytest.mark.thorough
 def test_last_resumes_a_rescued_checkpoint_with_no_step_lost(tmp_path, stock):
     faults = ["1:forward:10:SIGKILL"]
     longer = "max_epochs=4", "max_steps=13"  # The second start's own limits must hold.

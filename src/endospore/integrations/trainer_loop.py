@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import replace
 from typing import Any, SupportsFloat
 
 from endospore.recovery.attached import AttachedJob
@@ -56,28 +57,14 @@ class TrainerLoop:
         """Yield epoch numbers until `until()`. At each, all but bulk state is as the epoch began."""
         return self._driver.epochs(None, until)
 
-    def run_epoch(
-        self,
-        loader: Iterable[Any],
-        body: Callable[[], object],
-        *,
-        start: Cursor,
-        accumulate: int,
-        until: Callable[[], bool],
-        source: BatchSource | None = None,
-        closures: bool = False,
-    ) -> None:
+    def run_epoch(self, loader: Iterable[Any], body: Callable[[], object], options: LoopOptions) -> None:
         """Run `body`, the library's code for one epoch, and run it again after each recovery.
 
         `body` must continue from the batch that the protected state names, which may be past the epoch's
-        last. Steps end with the loader or when `until()`. `start` is the epoch, and the position in it for a
-        resume. `source` and `closures` are as in `LoopOptions`.
+        last. `options.start` is the epoch, and the position in it for a resume.
         """
-        options = LoopOptions(
-            epochs=1, accumulate=accumulate, until=until, start=start, source=source, closures=closures
-        )
-        self._source = source
-        with contextlib.closing(self._driver.steps(loader, options)) as self._steps:
+        self._source = options.source
+        with contextlib.closing(self._driver.steps(loader, replace(options, epochs=1))) as self._steps:
             self._step, self._ahead = None, [next(self._steps, None)]
             while True:
                 try:

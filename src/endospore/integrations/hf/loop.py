@@ -27,6 +27,7 @@ from endospore.integrations.trainer_loop import TrainerLoop
 from endospore.pytorch.data import loaders
 from endospore.pytorch.state import generators
 from endospore.recovery.runtime.cursor import Cursor
+from endospore.recovery.runtime.driver import LoopOptions
 
 _LOADING = "_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_scaler"
 #: A resume sets these, so a worker that has not made the same one cannot tell them from their changes.
@@ -247,13 +248,12 @@ class AttachedTrain:
         sampler: Any = getattr(getattr(loader, "batch_sampler", None), "batch_sampler", None)
         if hasattr(sampler, "set_epoch"):  # Accelerate's wrapper hides it.
             sampler.set_epoch(progress.epoch)
-        self._loop.run_epoch(
-            loader,
-            functools.partial(self._enter_epoch, arguments),
+        options = LoopOptions(
             start=self._start or Cursor(progress.epoch, progress.epoch),
             accumulate=trainer.args.gradient_accumulation_steps,
             until=self._is_epoch_over,
         )
+        self._loop.run_epoch(loader, functools.partial(self._enter_epoch, arguments), options)
 
     def _is_epoch_over(self) -> bool:
         control = self.trainer.control

@@ -134,7 +134,10 @@ class AttachedFit:
         if is_same_size := len(places) == job.world_size:
             position, drawn = places[job.rank]
             generators.restore(msgspec.msgpack.decode(drawn))
-        if not places or not fit_loop.restarted_mid_epoch or fit_loop.epoch_loop.batch_progress.is_last_batch:
+        if not places:
+            return
+        if not fit_loop.restarted_mid_epoch or fit_loop.epoch_loop.batch_progress.is_last_batch:
+            self._epochs.loops.place = state.DataProgress()  # The pass that it began drew other numbers.
             return
         position = position if is_same_size else for_another_world_size([cursor for cursor, _ in places])
         if position and (cursor := Cursor.decode(position)).epoch == self._trainer.current_epoch:

@@ -17,6 +17,7 @@ from endospore.integrations.lightning.library import part, replaced, wrapped
 from endospore.integrations.lightning.state import Loops
 from endospore.integrations.trainer_loop import TrainerLoop
 from endospore.recovery.attached import AttachedJob
+from endospore.recovery.runtime.driver import LoopOptions
 
 
 class Epochs:
@@ -89,15 +90,14 @@ class Epochs:
                 epoch_loop.advance(fetcher)
                 epoch_loop.on_advance_end(fetcher)
                 epoch_loop.on_iteration_done()
-        self._loop.run_epoch(
-            fetcher.loader,
-            self._run_steps,
+        options = LoopOptions(
             start=fetcher.start_of_epoch(),
-            accumulate=1,
             until=self._has_no_more_steps,
             source=fetcher.source,
             closures=True,
+            defers_stop=True,  # Lightning's resume would leave out `on_train_epoch_end`.
         )
+        self._loop.run_epoch(fetcher.loader, self._run_steps, options)
         if not self.loops.place.start:  # Lightning goes on with a pass that it has not touched.
             fetcher.close()
 

@@ -48,6 +48,7 @@ class LoopOptions:
         until: Asked at each boundary, once the state is in place. It must depend on protected state alone.
         start: The place in the data to begin at, for a trainer that has resumed by itself.
         closures: An optimizer's closure computes the gradients, so the gate comes after that.
+        defers_stop: If `until` ends the loop, a stop or a pause waits for the next loop's head.
     """
 
     total: int | None = None
@@ -58,6 +59,7 @@ class LoopOptions:
     until: Callable[[], bool] = lambda: False
     start: Cursor | None = None
     closures: bool = False
+    defers_stop: bool = False
 
 
 class Driver:
@@ -140,8 +142,9 @@ class Driver:
             stack.enter_context(register_optimizer_step_pre_hook(torch.compiler.disable(hook)))
             self._enter([loader, *source.parts])
             is_first, counts = True, LoopCount()
+            defers_stop = options.until if options.defers_stop else lambda: False
             while True:
-                if self._arrive(here, source, snapshot=is_first):
+                if self._arrive(here, source, snapshot=is_first, defers_stop=defers_stop):
                     return self._write_guard.watch()
                 assert boundaries.record is not None
                 here, is_first = boundaries.record.position, False
@@ -314,6 +317,7 @@ class Driver:
         locate: Callable[[Position, bytes], Position] | None = None,
         *,
         snapshot: bool = False,
+        defers_stop: Callable[[], bool] = lambda: False,
     ) -> Position | None:
         """At a loop's head, record the state or bring it back, and follow the orders.
 
@@ -353,6 +357,8 @@ class Driver:
                     self._session.fail()  # A muted collective in the loader, say.
                 self._finished = finished if self._session.failed else worker.point.step
                 snapshot = snapshot and worker.kept != worker.point
+            elif worker.orders.hold and defers_stop():
+                worker.orders = replace(worker.orders, hold=False)  # The next vote brings it again.
             elif boundaries.obey(snapshot=snapshot):
                 return None
             else:
