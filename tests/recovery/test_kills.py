@@ -200,7 +200,8 @@ def test_kills_under_nccl(tmp_path, layout):
     assert run.digests() == undisturbed.digests() != {}
 
 
-@pytest.mark.parametrize("layout", [pytest.param("ddp", marks=pytest.mark.thorough), "fsdp"])
+@pytest.mark.thorough
+@pytest.mark.parametrize("layout", ["ddp", "fsdp"])
 def test_a_spent_budget_and_a_stop_both_save_the_last_step(tmp_path, clean, layout):
     arguments = () if layout == "ddp" else (f"--layout={layout}",)
     faults = ["1:backward:4:SIGKILL", "1:forward:7:SIGTERM"]

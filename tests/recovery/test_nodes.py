@@ -48,6 +48,7 @@ def test_a_killed_node_a_partition_and_a_silent_head_lose_nothing(tmp_path, clea
     assert [event["step"] for event in head.events("restored")] == [9]
 
 
+@pytest.mark.thorough
 def test_workers_that_share_their_nodes_connection_recover_from_a_kill(tmp_path, clean):
     flags = "--nnodes=2", f"--master-port={free_port()}"
     with contextlib.ExitStack() as stack:
