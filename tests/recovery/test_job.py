@@ -1,11 +1,13 @@
 """A job in this process: its loop against a plain one, resuming, bad steps, and misuse."""
 
+import gc
 import json
 import math
 import os
 import random
 import shutil
 import signal
+import weakref
 from pathlib import Path
 
 import pytest
@@ -418,3 +420,26 @@ def test_weights_that_change_during_every_save_end_the_run_with_the_cause(tmp_pa
         for step in job.steps(range(2)):
             with step:
                 pass
+
+
+def test_a_closed_job_keeps_no_snapshot_and_a_dropped_one_no_model():
+    def mapped():
+        return {
+            line for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:endospore" in line
+        }
+
+    def train():
+        model = torch.nn.Linear(4, 4)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with es.Job(None) as job:
+            for step in job.steps(range(2)):
+                with step:
+                    optimizer.step()
+            assert mapped() - before
+        assert not mapped() - before
+        return weakref.ref(model)
+
+    before = mapped()
+    model = train()
+    gc.collect()
+    assert model() is None

@@ -337,8 +337,8 @@ def default_group(manager: CommManager, store: dist.Store) -> Iterator[None]:
         return group, its_store
 
     world = manager.world
-    dist.Backend.register_backend(BACKEND, create, extended_api=True, devices=["cpu", "cuda"])
     with (
+        _registered(create),
         patch(c10d, "_new_process_group_helper", new_group, takes=NEW_GROUP_TAKES, called_in=c10d),
         patch(c10d, "_get_default_timeout", lambda *_: world.timeout, called_in=c10d),
         patch(c10d, "_check_p2p_op_list", _begin_batch, takes=("p2p_op_list",), called_in=c10d),
@@ -359,6 +359,19 @@ def default_group(manager: CommManager, store: dist.Store) -> Iterator[None]:
         finally:
             if dist.is_initialized():
                 dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def _registered(create: Callable[[Any, Any], PermanentGroup]) -> Iterator[None]:
+    """torch keeps a backend's maker for good, and through ours it would keep a closed job's model."""
+    makers = [create]
+    dist.Backend.register_backend(
+        BACKEND, lambda *args: makers[0](*args), extended_api=True, devices=["cpu", "cuda"]
+    )
+    try:
+        yield
+    finally:
+        makers.clear()
 
 
 def _begin_batch(original: Any, operations: list[dist.P2POp]) -> None:

@@ -105,6 +105,10 @@ class MemorySlots:
             with contextlib.suppress(OSError):
                 mapping.madvise(mmap.MADV_REMOVE)
 
+    def unmap(self) -> None:
+        """Stop holding the memory that was reserved. It goes with the file's last descriptor."""
+        self._maps.clear()
+
     # Copying between stores. The header travels with the content, and whoever uses that checks it.
 
     def headers(self) -> Sequence[SlotHeader]:

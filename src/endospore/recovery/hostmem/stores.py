@@ -43,7 +43,7 @@ def open_stores(
     first = rank - environment.local_rank
     if launch is None or ordinal:
         stack.callback(os.close, memory := new_memory())
-        own = MemorySlots(memory)
+        stack.callback((own := MemorySlots(memory)).unmap)
         if launch is None and environment.size == 1:
             return RankStores(None, own, [own], {0: own})
         stored = [StoreSlots(store, f"records/{other}") for other in ranks]
