@@ -140,3 +140,13 @@ def test_an_array_is_not_handed_out_while_a_snapshot_is_copied(monkeypatch):
                 order.append("exported")
                 exported.set()
     assert order[:2] == ["copied", "exported"]
+
+
+def test_a_jobs_own_views_are_no_aliases_under_a_default_device():
+    with es.Job(None) as job, torch.device("cpu"):
+        model = torch.nn.Linear(4, 4)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in job.steps(range(2)):
+            with step:
+                optimizer.step()
+            assert not ALIASES.are_arrays_held

@@ -47,7 +47,8 @@ def as_array(tensor: torch.Tensor) -> Array:
     would break FSDP and offloading later on. A job does not count the array among the script's aliases.
     """
     exporter: Any = SimpleNamespace(__dlpack__=MethodType(_DLPACK, as_bits(tensor)))
-    return np.from_dlpack(exporter)
+    with torch._C.DisableTorchFunction():  # A mode, as a default device is, would call the job's hook.
+        return np.from_dlpack(exporter)
 
 
 def as_tensor(array: Array, dtype: DType) -> torch.Tensor:
