@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+import endospore as es
+from endospore.variables import counters
 from tests.recovery.runs import Run, endospore_run
 
 SCRIPT = Path(__file__).with_name("enumerating.py")
@@ -28,3 +30,13 @@ def test_the_count_comes_back(tmp_path, stops):
 @pytest.mark.thorough
 def test_another_wrapper_is_told_the_fix_before_any_fault(tmp_path):
     assert start(tmp_path, "--zip").finish().output.count("i: it comes from a `zip`") == 1
+
+
+def test_the_heap_is_searched_for_the_count_once_a_loop_and_not_at_each_step(monkeypatch):
+    searches, search = [], counters.around_running_loop
+    monkeypatch.setattr(counters, "around_running_loop", lambda: searches.append(1) or search())
+    with es.Job(None) as job:
+        for index, step in enumerate(job.steps(range(5))):
+            with step:
+                assert step.batch == index
+    assert len(searches) == 1

@@ -53,6 +53,7 @@ class FoundState:
         self._unstored: dict[int, Scope] = {}  # By the id of an object's attributes.
         self._module_scopes = ModuleScopes()
         self._unpacked: list[str] = []
+        self._is_counted = False  # They come from an `enumerate`, which is kept in step.
         self._at_entry: dict[str, bytes] = {}
         self._passes = 0
 
@@ -101,6 +102,7 @@ class FoundState:
         for buffer in self._module_scopes.buffers:
             context.skip.pop(id(buffer), None)
         context.place, self._unpacked = hash(stack.place), stack.unpacked
+        self._is_counted = bool(self._unpacked and counters.around_running_loop())
         classes = [
             v for scope in stack.scopes[::-1] for v in scope.read().values() if issubclass(type(v), type)
         ]
@@ -207,8 +209,7 @@ class FoundState:
 
     def miscounted(self) -> list[str]:
         """The variables that a wrapper around the loop gives, unless that is an `enumerate` kept in step."""
-        names = [name for name in self._unpacked if not self._is_ignored(name)]
-        return names if names and not counters.around_running_loop() else []
+        return [] if self._is_counted else [name for name in self._unpacked if not self._is_ignored(name)]
 
     def lost(self) -> list[str]:
         """`name: why` for each variable that was seen to change and cannot be put back."""
