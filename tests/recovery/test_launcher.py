@@ -21,7 +21,8 @@ if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and dist.get_rank() == 1:
     os.kill(os.getpid(), signal.SIGKILL)
 dist.barrier()
 draws = [random.random(), numpy.random.rand(), torch.rand(1).item()]
-sys.stdout.write(json.dumps({**os.environ, "argv": sys.argv[2:], "total": total.item(), "draws": draws}))
+seen = {"argv": sys.argv[2:], "total": total.item(), "draws": draws, "leads": os.getsid(0) == os.getpid()}
+sys.stdout.write(json.dumps({**os.environ, **seen}))
 """
 
 CRASHING_SCRIPT = """
@@ -94,6 +95,7 @@ def test_a_script_written_for_torchrun_runs_and_restarts_as_a_whole(tmp_path):
         "TORCHELASTIC_RUN_ID": "name",
         "argv": ["--help", "--max-restarts", "-x"],
         "total": 2,
+        "leads": True,  # A session of its own, as under torchrun.
     }
     assert {name: second[name] for name in expected} == expected
     assert not set(first["draws"]) & set(second["draws"])

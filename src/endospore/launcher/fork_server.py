@@ -90,8 +90,6 @@ def _serve(launcher: socket.socket) -> tuple[ForkRequest, list[int]] | None:
                 request = msgspec.msgpack.decode(packet, type=ForkRequest)
                 if (pid := os.fork()) == 0:
                     return request, descriptors
-                with contextlib.suppress(OSError):
-                    os.setpgid(pid, pid)
                 numbers[pid] = request.number
                 for descriptor in descriptors:
                     os.close(descriptor)

@@ -68,7 +68,7 @@ def run(request: ForkRequest, descriptors: list[int], *, parent: int) -> None:
 
 
 def _become_independent(parent: int, output: int, errors: int) -> None:
-    os.setpgid(0, 0)
+    os.setsid()  # Linux shares the CPU among sessions. In one session, ranks delay each other's threads.
     linux.die_with_parent(parent)
     for source, target in ((output, 1), (errors, 2)):
         os.dup2(source, target)
