@@ -27,7 +27,7 @@ from endospore.tensors.memory import arena, snapshot_bytes
 from endospore.tensors.region import Region, Shape
 from endospore.tensors.tensor_source import Contents, Read, TensorInfo, TensorSource
 
-CHUNK_BYTES = 32 << 20
+CHUNK_BYTES = 8 << 20
 _SLOT = SLOTS - 1  # It is never sealed, so it is not copied to another node.
 _ALIGNMENT = 64
 _MOST_PIECES, _REQUEST_BYTES = 96, 64 << 10  # A piece of the most dimensions encodes to 600 bytes.
@@ -189,7 +189,7 @@ def _place(chunk: Array, piece: _Piece, dtype: np.dtype[Any]) -> Array:
 
 
 def _buffer_shape(tensors: Mapping[str, TensorInfo]) -> tuple[int, int]:
-    """The number of buffers, and the bytes of each. Chunks are large, since a message may wait for a core."""
+    """The number of buffers, and the bytes of each. Their memory is claimed before anything is copied."""
     nbytes = max(snapshot_bytes(tensors), _ALIGNMENT)
     return (1, nbytes) if nbytes <= CHUNK_BYTES else (3, CHUNK_BYTES)
 
