@@ -16,7 +16,7 @@ from endospore.recovery.protocol.coordinator import Coordinator
 from endospore.recovery.protocol.node_messages import AlikeVotes
 from endospore.recovery.protocol.policy import Supervision
 from endospore.recovery.protocol.tally import Tally
-from endospore.recovery.protocol.trends import Trends
+from endospore.recovery.protocol.trends import Trends, snapshot_gap_s
 from endospore.recovery.protocol.worker import TRANSITIONS, Event, State
 from tests.recovery.model_worker import Script
 from tests.recovery.simulation import PLAIN, World
@@ -429,8 +429,14 @@ def test_trends_show_spikes_stragglers_and_an_affordable_interval():
     assert trends.spike(losses(2.0, 30.0), 5)[0] == 1
     reports = [trends.new_stragglers([0.1, 0.3, 0.1]) for _ in range(30)]
     assert [report for report in reports if report] == [{1: pytest.approx(3)}]
-    assert [trends.interval(cost_s, 0.04, 1.0) for cost_s in (0.0, 0.001, 0.039)] == [1, 1, 10]
-    assert [trends.interval(2.0, 0.04, 1.0, between_s) for between_s in (100, 10_000)] == [200, 500]
+    assert [trends.steps_in(seconds, 1.0) for seconds in (0.0, 0.025, 0.975)] == [1, 1, 10]
+
+
+def test_the_time_between_snapshots_follows_their_cost():
+    alone = partial(snapshot_gap_s, replicated=False)
+    assert [alone(cost_s) for cost_s in (0.0, 0.002, 0.01, 0.1)] == pytest.approx([0, 0.2, 0.5, 4])
+    assert snapshot_gap_s(0.1, replicated=True) == pytest.approx(20)
+    assert [alone(2.0, between_rollbacks_s=s) for s in (100, 10_000)] == pytest.approx([20, 80])
 
 
 def test_ms_enable_tft_sets_the_rollback_policy():

@@ -18,8 +18,8 @@ class RecoveryConfig:
         hang_timeout_s: How long others wait for a rank. By default ten times the slowest recent step, and
             30 s at least. `endospore run --hang-timeout` overrides it.
         timeout_s: The deadline of every other wait: set-up, a collective, a save, work between steps.
-        snapshot_every: Steps between snapshots in host memory. By default they are taken as often as 1%
-            of the time allows, or 0.5% where every rank has a replica.
+        snapshot_every: Steps between snapshots in host memory. By default they take at most 2.5% of
+            the time, or 0.5% where every rank has a replica.
         on_bad_step: What to do when a step goes bad twice in a row: "skip" its batches, "rollback" to
             a snapshot or checkpoint (and skip if it goes bad yet again), or "abort".
         max_retries: How often one step may be discarded, or one rank die in it, before the job gives up.

@@ -35,12 +35,12 @@ class FaultHistory:
     def note_fault(self, now: float, unnoticed_s: float) -> None:
         self._outage = self._outage or (now - unnoticed_s, now)
 
-    def end_outage(self, planned: float, now: float, steps_lost: int) -> dict[str, float] | None:
+    def end_outage(self, planned: float, now: float, *, rolled_back: bool) -> dict[str, float] | None:
         """Returns the outage's duration and its parts, if there was one."""
         if self._outage is None:
             return None
         (struck, noticed), self._outage = self._outage, None
-        self._rollbacks += steps_lost > 0
+        self._rollbacks += rolled_back
         return {
             "duration_s": now - struck,
             "noticing_s": noticed - struck,

@@ -35,7 +35,7 @@ class WorkerSet:
     gate_votes: Tally  # The last step's.
     reports: Reports
     step_began: float
-    kept_at: float  # When the newest snapshot became whole.
+    kept_at: float  # When the newest snapshot became whole, or was returned to.
     job: m.Hello | None = None  # The first one's.
     pids: dict[int, int] = field(default_factory=dict)
     welcomed: bool = False  # Every rank has opened the job, so whoever comes now is a replacement.

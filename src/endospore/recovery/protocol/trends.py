@@ -11,10 +11,20 @@ from endospore.recovery.protocol.tally import Tally
 
 WATCHED = ("loss", "grad_norm")
 #: Shares of the step time. Where every rank has a replica, snapshots serve only for faults after the update.
-SNAPSHOT_BUDGET, REPLICATED_SNAPSHOT_BUDGET, AUDIT_BUDGET = 0.01, 0.005, 0.002
+_MOST_FOR_SNAPSHOTS, _USUAL_FOR_SNAPSHOTS, _WITH_REPLICAS, AUDIT_BUDGET = 0.025, 0.01, 0.005, 0.002
+_SHORT_GAP_S = 0.5  # Redoing this much takes about as long as the recovery itself.
 _SNAPSHOT_ADVANCE_S = 0.1
 _WINDOW, _LEAST_SAMPLES = 64, 8
 _SLOW_FACTOR, _SLOW_MARGIN_S, _SLOW_STEPS = 1.5, 0.05, 10
+
+
+def snapshot_gap_s(cost_s: float, *, replicated: bool, between_rollbacks_s: float = math.inf) -> float:
+    """The time from one snapshot to the next: what the budget allows, or Young's interval if shorter."""
+    if replicated:
+        gap_s = cost_s / _WITH_REPLICAS
+    else:
+        gap_s = max(cost_s / _MOST_FOR_SNAPSHOTS, min(cost_s / _USUAL_FOR_SNAPSHOTS, _SHORT_GAP_S))
+    return min(gap_s, math.sqrt(2 * cost_s * between_rollbacks_s)) if cost_s else 0.0
 
 
 class Trends:
@@ -50,13 +60,9 @@ class Trends:
         self._slow_streaks = Counter({rank: self._slow_streaks[rank] + 1 for rank in slow})
         return {rank: factor for rank, factor in slow.items() if self._slow_streaks[rank] == _SLOW_STEPS}
 
-    def interval(self, cost_s: float, budget: float, step_s: float, between_s: float = math.inf) -> int:
-        """The fewest steps over which a cost fits its budget. `step_s` serves until steps have been timed.
-
-        With rollbacks `between_s` apart, Young's interval wastes least, and is taken if it is shorter.
-        """
-        interval_s = min(cost_s / budget, math.sqrt(2 * cost_s * between_s)) if cost_s else 0.0
-        return max(1, math.ceil(interval_s / max(1e-6, median(self._steps_s or [step_s]))))
+    def steps_in(self, seconds: float, step_s: float) -> int:
+        """The fewest steps that take so long, and at least one. `step_s` serves until some are timed."""
+        return max(1, math.ceil(seconds / max(1e-6, median(self._steps_s or [step_s]))))
 
     def advance(self, cost_s: float) -> bool:
         """Pay for a snapshot beyond the budget from a small, fixed allowance, if that covers it."""

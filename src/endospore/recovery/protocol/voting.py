@@ -9,11 +9,7 @@ from endospore.recovery.protocol import messages as m
 from endospore.recovery.protocol import node_messages as n
 from endospore.recovery.protocol.run_state import RunState
 from endospore.recovery.protocol.tally import Reports, Tally
-from endospore.recovery.protocol.trends import (
-    AUDIT_BUDGET,
-    REPLICATED_SNAPSHOT_BUDGET,
-    SNAPSHOT_BUDGET,
-)
+from endospore.recovery.protocol.trends import AUDIT_BUDGET, snapshot_gap_s
 
 
 def on_votes(run: RunState, vote: m.Vote, group: n.AlikeVotes) -> None:
@@ -154,16 +150,17 @@ def _on_gate(run: RunState, votes: Tally) -> m.Orders:
     workers.gate_votes, workers.gate_s = votes, run.now - workers.step_began
     snapshot_every = run.config.snapshot_every or _affordable_snapshot_interval(run, votes)
     is_redone = run.drift.limit == run.schedule.committed  # Audited as before, to be comparable.
-    audit_every = 1 if is_redone else workers.trends.interval(votes.audit_s, AUDIT_BUDGET, workers.gate_s)
+    audit_every = 1 if is_redone else workers.trends.steps_in(votes.audit_s / AUDIT_BUDGET, workers.gate_s)
     return run.schedule.after_gate(snapshot_every, audit_every)
 
 
 def _affordable_snapshot_interval(run: RunState, votes: Tally) -> int:
     workers, cost_s = run.workers, votes.snapshot_s
-    budget = REPLICATED_SNAPSHOT_BUDGET if run.replicas.all_have_a_twin else SNAPSHOT_BUDGET
-    every = workers.trends.interval(cost_s, budget, workers.gate_s, run.history.between_rollbacks_s(run.now))
+    between_s = run.history.between_rollbacks_s(run.now)
+    gap_s = snapshot_gap_s(cost_s, replicated=run.replicas.all_have_a_twin, between_rollbacks_s=between_s)
+    every = workers.trends.steps_in(gap_s, workers.gate_s)
     # Work between steps counts too, and a young run gets some snapshots in advance.
-    is_overdue = budget * (run.now - workers.kept_at) > 2 * cost_s
+    is_overdue = run.now - workers.kept_at > 2 * gap_s
     return 1 if every == 1 or is_overdue or workers.trends.advance(cost_s) else every
 
 
@@ -173,6 +170,7 @@ def _on_ready(run: RunState, votes: Tally) -> m.Orders:
     plan = workers.plan
     assert plan is not None
     workers.restored = point.step
+    workers.kept_at = run.now if point == schedule.kept else workers.kept_at
     run.history.note_restored()
     run.replicas.restore(votes, from_records=plan.source == "checkpoint")
     if plan.source == "checkpoint":
@@ -182,7 +180,7 @@ def _on_ready(run: RunState, votes: Tally) -> m.Orders:
         _commit(run, point.step, workers.gate_s, workers.gate_votes.mean_metrics())
     cause = next((vote.inexact for vote in votes.by_rank().values() if vote.inexact), "")
     lost = max(0, schedule.committed - point.step)
-    if times := run.history.end_outage(plan.time, run.now, lost):
+    if times := run.history.end_outage(plan.time, run.now, rolled_back=plan.source != "live"):
         outcome = {"steps_lost": lost, "exact": not cause, "cause": cause}
         run.log("recovered", source=plan.source, step=point.step, **outcome, **times)
     elif cause:

@@ -51,6 +51,7 @@ from endospore.tensors.tensor_source import Read, TensorSource
 
 _BACKGROUND_BYTES = 32 << 20  # A smaller snapshot is taken at once.
 _MOST_GROWTH = 5.0  # As Adam's state brings. A tiny snapshot's cost is mostly fixed, and does not scale.
+_COSTS_KEPT = 3
 
 _log = logging.getLogger("endospore")
 
@@ -75,7 +76,7 @@ class Checkpointer:
         self._checkpoints: Checkpoints | None = None
         self._saving: tuple[m.Point, pending.PendingSave] | None = None
         self._stall_s = 0.0
-        self._last_cost = 0.0, (0, 0)  # The last snapshot's seconds, and its fingerprint's size.
+        self._costs: Sequence[tuple[float, tuple[int, int]]] = ()  # Seconds, and the fingerprint's size.
         self._copied_beside: m.Point | None = None
         self._copying: Future[None] | None = None
         self._sealing: Future[None] | None = None
@@ -131,7 +132,8 @@ class Checkpointer:
             def finish(seal: Callable[[], float]) -> None:
                 cost_s = capture_s + seal()
                 if use == "resume":
-                    self._last_cost, self.snapshot_at = (cost_s, fingerprint.size), record.point
+                    self._costs = [*self._costs, (cost_s, fingerprint.size)][-_COSTS_KEPT:]
+                    self.snapshot_at = record.point
 
             if in_background:
                 self._copying = self._copier.submit(copy)
@@ -139,10 +141,11 @@ class Checkpointer:
                 copy()
 
     def snapshot_s(self, fingerprint: Fingerprint) -> float:
-        """Estimate a snapshot's cost from the last one's, scaled by the growth of the state since."""
-        cost_s, size = self._last_cost
-        growth = max(now / max(1, then) for now, then in zip(fingerprint.size, size, strict=True))
-        return cost_s * min(max(1.0, growth), _MOST_GROWTH)
+        """Estimate a snapshot's cost as the least of the last few, each scaled by the state's growth since.
+
+        One that met a busy host would otherwise put off the next, and so its own correction.
+        """
+        return min((cost_s * _growth(size, fingerprint.size) for cost_s, size in self._costs), default=0.0)
 
     def drop_if_copied_beside(self, point: m.Point) -> None:
         """Drop the snapshot of `point` if it was copied while a step was writing to bulk state."""
@@ -450,6 +453,11 @@ class _Interruptible(TensorSource):
     def view(self, name: str, shard: int) -> Array | None:
         self._check()
         return self._source.view(name, shard)
+
+
+def _growth(before: tuple[int, int], after: tuple[int, int]) -> float:
+    factors = (now / max(1, then) for then, now in zip(before, after, strict=True))
+    return min(max(1.0, *factors), _MOST_GROWTH)
 
 
 def _unstaged(source: TensorSource) -> TensorSource:

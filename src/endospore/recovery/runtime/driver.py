@@ -356,7 +356,8 @@ class Driver:
                         raise
                     self._session.fail()  # A muted collective in the loader, say.
                 self._finished = finished if self._session.failed else worker.point.step
-                snapshot = snapshot and worker.kept != worker.point
+                # A replacement joins a loop midway, where the others take no snapshot.
+                snapshot &= worker.kept != worker.point and wanted.first_step in (0, worker.point.step + 1)
             elif worker.orders.hold and defers_stop():
                 worker.orders = replace(worker.orders, hold=False)  # The next vote brings it again.
             elif boundaries.obey(snapshot=snapshot):
