@@ -246,6 +246,47 @@ def test_a_large_file_is_the_same_with_or_without_direct_io(tmp_path, monkeypatc
     monkeypatch.setattr("endospore.storage.local._DIRECT_BYTES", 1)
     if refused:
         monkeypatch.setattr(os, "pwritev", pwritev)
-    state = {str(size): np.arange(size, dtype=np.int32) for size in (3, 2_500_001, 0, 70_001, 1_200_000)}
-    es.save(state, tmp_path / "x.safetensors", key=key)
-    assert_same(es.load(tmp_path / "x.safetensors", key=key), state)
+    es.save(LARGE_STATE, tmp_path / "x.safetensors", key=key)
+    assert_same(es.load(tmp_path / "x.safetensors", key=key), LARGE_STATE)
+
+
+LARGE_STATE = {str(size): np.arange(size, dtype=np.int32) for size in (3, 2_500_001, 0, 70_001, 1_200_000)}
+
+
+@pytest.mark.parametrize("kind", ["torch", "dcp"])
+def test_a_large_archive_is_the_same_when_it_is_written_on_threads(tmp_path, monkeypatch, kind):
+    def written(folder):
+        es.save(LARGE_STATE, folder / "x", format=kind)
+        return {path.name: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+    plain = written(tmp_path / "plain")
+    monkeypatch.setattr("endospore.storage.local._DIRECT_BYTES", 1)
+    assert written(tmp_path / "threads") == plain
+
+
+def test_a_write_that_fails_on_a_thread_leaves_the_old_archive(tmp_path, monkeypatch):
+    def pwritev(fd, buffers, offset, write=os.pwritev):
+        if offset > 4 << 20:
+            raise OSError(errno.ENOSPC, "the disk is full")
+        return write(fd, buffers, offset)
+
+    es.save({"old": 1}, tmp_path / "x.pt")
+    monkeypatch.setattr("endospore.storage.local._DIRECT_BYTES", 1)
+    monkeypatch.setattr(os, "pwritev", pwritev)
+    with pytest.raises(es.CheckpointError, match="the disk is full"):
+        es.save(LARGE_STATE, tmp_path / "x.pt")
+    assert es.load(tmp_path / "x.pt") == {"old": 1} and len(list(tmp_path.iterdir())) == 1
+
+
+def test_a_large_archive_is_finished_while_the_interpreter_exits(tmp_path):
+    script = """
+import sys, threading, numpy, endospore as es
+from endospore.storage import local
+local._DIRECT_BYTES = 1
+def save():
+    threading.main_thread().join()
+    es.save({"x": numpy.arange(3_000_000)}, sys.argv[1])
+threading.Thread(target=save).start()
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path / "x.pt"], check=True, timeout=60)
+    assert np.array_equal(es.load(tmp_path / "x.pt")["x"], np.arange(3_000_000))

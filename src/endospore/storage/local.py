@@ -19,6 +19,7 @@ from endospore.storage import syscalls
 from endospore.storage.direct import DirectFile
 from endospore.storage.filelock import FileLock, create_locked, remove_if_abandoned
 from endospore.storage.location import LOCK_NAME, Buffer, FileReader, Location, Lock, SeekableWriter
+from endospore.storage.write_behind import WriteBehind
 
 T = TypeVar("T")
 
@@ -173,8 +174,15 @@ class _LocalWriter(SeekableWriter):
         self._fd = fd
         self._end = 0
         self._direct: DirectFile | None = None
+        self._behind: WriteBehind | None = None
         with contextlib.suppress(OSError):  # a private file stays private when it is replaced
             self._temporary.chmod(stat.S_IMODE(path.stat().st_mode) | stat.S_IWUSR)
+
+    def expect(self, nbytes: int) -> None:
+        if nbytes >= _DIRECT_BYTES:
+            with contextlib.suppress(StorageError):  # The file may come out smaller, and fit.
+                self.reserve(nbytes)
+            self._behind = WriteBehind(self.write_at, self._end)
 
     def reserve(self, nbytes: int) -> None:
         with _reporting("write it", self._path):
@@ -182,7 +190,7 @@ class _LocalWriter(SeekableWriter):
                 self._direct = DirectFile.beside(self._temporary, self._fd)
 
     def write(self, buffers: Sequence[Buffer]) -> None:
-        self.write_at(self._end, buffers)
+        self._behind.append(buffers) if self._behind else self.write_at(self._end, buffers)
         self._end += sum(buffer.nbytes for buffer in buffers)
 
     def write_at(self, offset: int, buffers: Sequence[Buffer]) -> None:
@@ -197,6 +205,9 @@ class _LocalWriter(SeekableWriter):
 
     def commit(self) -> None:
         with _reporting("write it", self._path):
+            if self._behind:
+                self._behind.finish()
+                os.ftruncate(self._fd, self._end)
             if self._direct:
                 self._direct.finish()
             syscalls.sync_file(self._fd)
@@ -213,6 +224,8 @@ class _LocalWriter(SeekableWriter):
             self._temporary.unlink()
 
     def _close(self) -> None:
+        if self._behind:
+            self._behind.close()
         fd, self._fd = self._fd, -1
         direct, self._direct = self._direct, None
         if direct:

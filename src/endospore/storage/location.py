@@ -68,7 +68,7 @@ class FileReader(ABC):
 class FileWriter(ABC):
     """A file being written. It appears, whole and durable, only when the `with` ends without an error."""
 
-    def expect(self, nbytes: int) -> None:  # noqa: B027 (only an upload needs to know)
+    def expect(self, nbytes: int) -> None:  # noqa: B027 (it is only a hint)
         """Announce roughly how large the file will be, where `reserve` cannot be told exactly."""
 
     @abstractmethod
