@@ -118,6 +118,12 @@ HABITS = {
         before="net.calls += 1\nx = x * min(1, net.calls / 8) + net[0].trace",
         updated="net[0].trace.lerp_(output.detach().mean(0), 0.1)",
     ),
+    "added_attributes": Habit(
+        setup="class Scale:\n    value = 1.0",
+        before="optimizer.n = getattr(optimizer, 'n', 0) + 1\nx = x * Scale.value + optimizer.n / 100",
+        updated="Scale.value *= 0.99",
+        committed="net.seen = getattr(net, 'seen', 0) + 1\nScale.value += net.seen / 1000",
+    ),
     "batch_norm": Habit(needs=("small",), group="norm", layer="nn.BatchNorm1d(width)"),
     "wide_batch_norm": Habit(needs=("small",), group="norm", layer="nn.BatchNorm1d(width)"),
     "teacher": Habit(

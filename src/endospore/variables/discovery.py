@@ -23,9 +23,9 @@ from endospore.pytorch.state.modules import unwrapped
 from endospore.pytorch.state.readback import Readback
 from endospore.pytorch.state.serialization import TooLargeError
 from endospore.variables import counters
+from endospore.variables.attribute_scopes import SCOPE_PREFIX, AttributeScopes
 from endospore.variables.encoding import Decoder, Encoder, is_wall_clock, loads
 from endospore.variables.frames import UNBOUND, Scope, Stack, adopt_package, is_own_class
-from endospore.variables.module_attributes import ModuleScopes
 from endospore.variables.values import Kind, attributes, is_opaque, kind_of, set_part, walk, with_parts
 from endospore.variables.watch import Context, Watch
 
@@ -51,7 +51,7 @@ class FoundState:
         self._bound: list[tuple[Scope, list[tuple[str, Watch]]]] = []
         self._names: dict[str, tuple[str, int]] = {}  # The path and the id that each name was given to.
         self._unstored: dict[int, Scope] = {}  # By the id of an object's attributes.
-        self._module_scopes = ModuleScopes()
+        self._attribute_scopes = AttributeScopes()
         self._unpacked: list[str] = []
         self._is_counted = False  # They come from an `enumerate`, which is kept in step.
         self._at_entry: dict[str, bytes] = {}
@@ -83,6 +83,7 @@ class FoundState:
         whose attributes count as variables, as all modules' plain attributes do. No `state_dict` is called.
         """
         context, stack, since = self._context, Stack(), self._context.since
+        self._bind_added(self._attribute_scopes.added())
         if self.followed:
             stack.scopes.insert(0, scope := Scope("trainer", self._attributes))
             scope.live.update(self._attributes)
@@ -94,12 +95,13 @@ class FoundState:
         variables = [item for scope in stack.scopes for item in scope.live_values().items()]
         reached = list(walk(variables, set(context.skip)))  # Modules with no tensors too, as losses are.
         found = self._find(stack, variables, can_store)
-        stack.scopes += self._module_scopes.find(
+        stack.scopes += self._attribute_scopes.find(
             [*walk(named, set()), *found.items(), *reached],
+            stack,
             set(map(id, self.followed.values())),
             self._is_ignored,
         )
-        for buffer in self._module_scopes.buffers:
+        for buffer in self._attribute_scopes.buffers:
             context.skip.pop(id(buffer), None)
         context.place, self._unpacked = hash(stack.place), stack.unpacked
         self._is_counted = bool(self._unpacked and counters.around_running_loop())
@@ -133,7 +135,7 @@ class FoundState:
             values = scope.read()
             for name, watch in watches:
                 value = values.get(name, UNBOUND)
-                is_assigned = name in scope.stored or not isinstance(scope.home, dict)
+                is_assigned = name in scope.stored or isinstance(scope.home, FrameType)
                 if watch.key in settled or not is_assigned or name in context.ignored or not _is_data(value):
                     continue
                 is_shared = type(value) in (int, bool, type(None))  # Their identity says nothing.
@@ -167,6 +169,7 @@ class FoundState:
         Only a `thorough` call is sure to see a change deep inside a large value.
         """
         context, now = self._context, time.perf_counter()
+        self._bind_added(self._attribute_scopes.added())
         context.thorough, context.entries = thorough, dict(self._at_entry)
         context.careful = context.encoder.thorough = thorough or self._passes <= _CAREFUL_PASSES
         context.encoder.readback = readback
@@ -185,6 +188,9 @@ class FoundState:
 
         One that has changed and is not in the record returns to its first value.
         """
+        prefix = f"variable.{SCOPE_PREFIX}"
+        paths = (key.removeprefix(prefix) for key in entries if key.startswith(prefix))
+        self._bind_added(self._attribute_scopes.named(paths))
         self._restore_new_values(entries)
         self.entries(thorough=True)
         for scope, watches in self._bound:
@@ -223,6 +229,13 @@ class FoundState:
             for path, reason in lost.items()
             if path.partition(".")[0] in live and not self._is_ignored(path)
         ]
+
+    def _bind_added(self, scopes: list[Scope]) -> None:
+        """Watch attributes that were not there when the loop began."""
+        for scope in scopes:
+            self._bound.append((scope, watches := [(name, self._watch(scope, name)) for name in scope.live]))
+            for _, watch in watches:
+                watch.begin_unbound()
 
     def _watch(self, scope: Scope, name: str) -> Watch:
         key = f"variable.{scope.name}.{name}"

@@ -75,6 +75,8 @@ class Stack:
         scopes: Outermost first, and then the user's other modules whose globals that code uses.
         place: Tells this loop from the script's others.
         unpacked: The variables in use that the innermost `for` unpacks, as from `enumerate`.
+        definitions: The user's classes and functions that this code reaches, by id.
+        assigned: The names of the attributes that it assigns, on whatever object.
     """
 
     def __init__(self) -> None:
@@ -82,6 +84,8 @@ class Stack:
         self.scopes: list[Scope] = []
         self.place = tuple((frame.f_code, frame.f_lasti) for frame in frames)
         self.unpacked = _flow(frames[-1].f_code).unpacked(frames[-1].f_lasti) if frames else []
+        self.definitions: dict[int, type | FunctionType] = {}
+        self.assigned: set[str] = set()
         self._followed: set[int] = set()
         for frame in frames:
             code, scope = frame.f_code, self._module(frame.f_globals)
@@ -107,9 +111,10 @@ class Stack:
         if id(code) in self._followed:
             return
         self._followed.add(id(code))
-        scope, (used, stored) = self._module(names), _globals_of(code)
+        scope, (used, stored, assigned) = self._module(names), _names_in(code)
         scope.live |= used
         scope.stored |= stored
+        self.assigned |= assigned
         for name in sorted(used):
             self._follow(names.get(name), code)
         for nested in code.co_consts:
@@ -126,9 +131,11 @@ class Stack:
             members = [vars(value)[name] for name in names]
         elif is_own_class(kind):
             members = [member for base in kind.__mro__ for member in vars(base).values()]
+            self.definitions.update((id(base), base) for base in kind.__mro__ if is_own_class(base))
         for member in members:
             while type(member) in (FunctionType, staticmethod, classmethod):
                 if type(member) is FunctionType and is_own_module(member.__globals__):
+                    self.definitions[id(member)] = member
                     self._use_globals(member.__code__, member.__globals__)
                 member = getattr(member, "__wrapped__", None)
 
@@ -228,9 +235,10 @@ def _accesses(instruction: dis.Instruction) -> list[tuple[str, str, str]]:
 
 
 @functools.lru_cache(4096)
-def _globals_of(code: CodeType) -> tuple[set[str], set[str]]:
-    """The globals that a function uses, and those of them that it assigns."""
+def _names_in(code: CodeType) -> tuple[set[str], set[str], set[str]]:
+    """The globals that a function uses, those of them that it assigns, and the attributes that it assigns."""
     used, stored, argument = set[str](), set[str](), 0
+    assigned = {text for text in code.co_consts if type(text) is str and "setattr" in code.co_names}
     # A replacement reads every function of the script, and `dis` takes ten times as long.
     for operation, byte in zip(code.co_code[::2], code.co_code[1::2], strict=True):
         argument, name = argument | byte, dis.opname[operation]
@@ -238,8 +246,10 @@ def _globals_of(code: CodeType) -> tuple[set[str], set[str]]:
             used.add(code.co_names[argument >> 1])
         elif name in ("STORE_GLOBAL", "DELETE_GLOBAL"):
             (stored if name == "STORE_GLOBAL" else used).add(code.co_names[argument])
+        elif name == "STORE_ATTR":
+            assigned.add(code.co_names[argument])
         argument = argument << 8 if name == "EXTENDED_ARG" else 0
-    return used | stored, stored
+    return used | stored, stored, assigned
 
 
 class _Flow:

@@ -128,6 +128,11 @@ class Watch:
         for child in (self._children or {}).values():
             child.release(forget=forget)
 
+    def begin_unbound(self) -> None:
+        """Take it that the set-up put nothing here, unless this has been looked at before."""
+        if self._baseline is None:
+            self._adopt(UNBOUND, Kind.HANDLE, False)
+
     def origins(self) -> Iterator[Any]:
         """The objects that the script first had here."""
         yield self._origin
@@ -273,7 +278,7 @@ class Watch:
     def _add_child(self, key: Any) -> None:
         assert self._children is not None
         child = self._children[key] = self._child(key)
-        child._adopt(UNBOUND, Kind.HANDLE, False)
+        child.begin_unbound()
 
     def _look_at_parts(self, value: Any) -> bool:
         """Returns False if the value has outgrown that."""

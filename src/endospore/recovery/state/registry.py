@@ -122,6 +122,7 @@ class Registry:
 
     def enter_loop(self, known: Iterable[object]) -> None:
         """Find the state that the script's code can reach from here, and sort all of it."""
+        training.reshard(self.objects.values())  # The attributes of parameters are on the sharded ones.
         found = self.found.enter_loop([self._job, *known, *self.known], self._can_store, self.protected)
         for index, state in enumerate(map(attribute_state, self.wrappers.hook_states())):
             found |= {name: state} if self._can_store(name := f"ddp_hook_{index}", state) else {}
@@ -159,6 +160,11 @@ class Registry:
             if loose := [
                 parameter for parameter in optimizers.parameters(optimizer) if id(parameter) not in held
             ]:
+                if any(map(nn.parameter.is_lazy, loose)):
+                    raise UsageError(
+                        f"{name} trains a lazy module that has not run yet, so no fault or resume could "
+                        "bring it back. Call the module once before the loop."
+                    )
                 self.objects[key := f"{name.replace('.', '_')}_parameters"] = loose
                 self._sort(key, self.objects, key)
                 held.update(map(id, loose))
@@ -290,15 +296,15 @@ class Registry:
             if unstepped:
                 optimizer.state.clear()
         self.wrappers.set_flags(self._structure.ddp)
-        if "structure" in entries:
+        if "structure" in entries:  # Version 1 has no variables, and what loading did to them must stay.
             rng_tracker.set_made(self._structure.rng_tracker)
+            self.found.apply(entries)
         if "modes" in entries:  # Version 1 has the flags of all protected modules together.
             modes, ddp = msgspec.msgpack.decode(entries["modes"])
             modules = (module for _, flags in self._modules.values() for module in flags.modules)
             for module, mode in zip(modules, modes, strict=False):
                 module.training = bool(mode)
             self.wrappers.set_flags(ddp)
-        self.found.apply(entries)
         self._lost_before = msgspec.msgpack.decode(entries.get("lost", b"\x90"), type=list[str])
         if GENERATORS in entries:
             generators.restore(msgspec.msgpack.decode(entries[GENERATORS]), self.loader_generators)

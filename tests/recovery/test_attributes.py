@@ -1,4 +1,6 @@
-"""What modules keep outside their `state_dict` comes back, and what a forward pass leaves behind does not."""
+"""What is kept outside any `state_dict` comes back, and what a forward pass leaves behind does not."""
+
+from functools import partial
 
 import pytest
 import torch
@@ -124,3 +126,86 @@ def test_one_that_cannot_be_put_back_is_named_by_its_path_and_can_be_ignored(tmp
     for total in (2, 4):
         run(tmp_path / "named", total)
     assert "not exact: model.1.factors: it is an iterator" in caplog.text
+
+
+class Counting(torch.optim.SGD):
+    """Warms up by a counter that no `state_dict` has."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, 0.1)
+        self.updates = 0
+
+    def step(self):
+        self.param_groups[0]["lr"] = 0.01 * (1 + self.updates)
+        super().step()
+        self.updates += 1
+
+
+def count_on(place, folder, epochs, *, is_set_up=False, bad_at=None):
+    """Keep a count in an attribute, which the first step makes unless it `is_set_up`."""
+
+    class Settings:
+        pass
+
+    def helper():
+        pass
+
+    torch.manual_seed(0)
+    with es.Job(folder) as job:
+        job.ignore("epochs", "bad_at", "attempts")
+        inner, attempts = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)), []
+        model, optimizer = nn.parallel.DistributedDataParallel(inner), Counting(inner.parameters())
+
+        def owner():
+            owners = model, inner, inner[1], inner[0].bias, optimizer, Settings, helper
+            return owners[PLACES.index(place)]
+
+        if is_set_up:
+            owner()._count = 0
+        for epoch in job.epochs(epochs):
+            for step in job.steps(DATA[:2]):
+                attempts.append(step.number)
+                with step:
+                    optimizer.zero_grad()
+                    owner()._count = getattr(owner(), "_count", 0) + 1
+                    factor = owner()._count + getattr(owner(), "last_epoch", 5)
+                    (model(step.batch).square().mean() * factor).backward()
+                    if step.number == bad_at and attempts.count(bad_at) == 1:
+                        raise es.BadStepError
+                    optimizer.step()
+            owner().last_epoch = epoch
+        assert attempts.count(bad_at) == (2 if bad_at else 0)
+    return [p.tolist() for p in model.parameters()], owner()._count, optimizer.updates
+
+
+PLACES = ["wrapper", "model", "layer", "parameter", "optimizer", "class", "function"]
+
+
+@pytest.mark.parametrize("is_set_up", [False, True])
+@pytest.mark.parametrize("place", PLACES)
+def test_an_attribute_comes_back_wherever_the_script_puts_it(tmp_path, caplog, place, is_set_up):
+    run = partial(count_on, place, is_set_up=is_set_up)
+    clean = run(None, 3)
+    assert clean[1:] == (6, 6) and run(None, 3, bad_at=1) == clean
+    run(tmp_path, 1)
+    run(tmp_path, 2)
+    assert run(tmp_path, 3, bad_at=6) == clean
+    assert "not exact" not in caplog.text
+
+
+def test_a_lazy_module_must_have_run_before_the_loop():
+    def train(*, is_called):
+        with es.Job(None) as job:
+            model = nn.LazyLinear(1)
+            optimizer = torch.optim.SGD(model.parameters())
+            if is_called:
+                model(DATA[0])
+            for step in job.steps(DATA):
+                with step:
+                    model(step.batch).mean().backward()
+                    optimizer.step()
+        return step.number
+
+    with pytest.raises(es.UsageError, match="optimizer trains a lazy module that has not run yet"):
+        train(is_called=False)
+    assert train(is_called=True) == len(DATA)
