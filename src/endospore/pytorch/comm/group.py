@@ -17,10 +17,11 @@ from torch.distributed import distributed_c10d as c10d
 from endospore.errors import UsageError
 from endospore.pytorch.comm import nccl
 from endospore.pytorch.comm.async_saves import recoverable_async_saves
-from endospore.pytorch.comm.manager import CommManager, Work
+from endospore.pytorch.comm.manager import CommManager
 from endospore.pytorch.comm.pipelines import restartable_pipelines
 from endospore.pytorch.comm.rng_tracker import recoverable_rng_tracker
 from endospore.pytorch.comm.spec import Collective, GroupSpec
+from endospore.pytorch.comm.work import Work
 from endospore.pytorch.intercept import intercept
 from endospore.pytorch.patching import patch
 

@@ -19,7 +19,8 @@ import torch
 from endospore.errors import CheckpointError
 from endospore.formats.native.codec import describe, read_description
 from endospore.pytorch.comm.group import describe as describe_collective
-from endospore.pytorch.comm.manager import CommManager, Work
+from endospore.pytorch.comm.manager import CommManager
+from endospore.pytorch.comm.work import Work
 from endospore.pytorch.state.restore import restore
 from endospore.recovery.hostmem.slots import SLOTS, MemorySlots
 from endospore.tensors.dtypes import Array

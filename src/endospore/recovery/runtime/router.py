@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import NoReturn, TypeVar
 
 from endospore.errors import RecoveryError
-from endospore.pytorch.comm.manager import Work
 from endospore.pytorch.comm.spec import Collective
+from endospore.pytorch.comm.work import Work
 from endospore.pytorch.state.serialization import unpack
 from endospore.recovery import observer
 from endospore.recovery.protocol import messages as m

@@ -11,7 +11,7 @@ import torch
 from torch.optim import Optimizer
 
 from endospore.errors import BadStepError, UsageError
-from endospore.pytorch.comm.manager import Work
+from endospore.pytorch.comm.work import Work
 from endospore.pytorch.state import training
 from endospore.pytorch.state.readback import Later, Readback
 from endospore.recovery.protocol import messages as m
