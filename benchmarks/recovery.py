@@ -108,14 +108,14 @@ def recovery(title, workers, model, kills, every, *flags, after=2):
 
 def steps_lost(title, *flags):
     """The time that a kill adds to the run, in ordinary steps. Kills are far enough apart for a new spare."""
-    kill_at = [14, 29, 44]
+    kill_at = [14, 27, 40, 53]  # At different distances from a snapshot, whatever their interval.
     steps, _ = run("endospore", 2, *flags, "--kill-at", *kill_at, **LARGE, setup_s=4, steps=kill_at[-1] + 1)
     step_s = median(b["time"] - a["time"] for a, b in itertools.pairwise(steps))
     first = {step["step"]: step["time"] for step in reversed(steps)}
     lost = [(first[number + 1] - first[number - 1]) / step_s - 2 for number in kill_at]
-    spread = f"({min(lost):.1f} to {max(lost):.1f})"
-    print(f"{title}: a kill costs {median(lost):.1f} steps {spread} of {step_s:.2f} s", flush=True)
-    return median(lost)
+    each = ", ".join(f"{steps:.1f}" for steps in lost)
+    print(f"{title}: a kill costs {fmean(lost):.1f} steps ({each}) of {step_s:.2f} s", flush=True)
+    return fmean(lost)
 
 
 def slow_setup():

@@ -37,8 +37,8 @@ def test_a_killed_node_a_partition_and_a_silent_head_lose_nothing(tmp_path, clea
             assert len(head.trace("start", 0)) == 1
             replaced, returned = head.recoveries()
             assert replaced == ("live" if layout == "ddp" else "snapshot", 2)
-            # The worker that is cut off may yet record step 6, and its node brings that record back.
-            assert returned in [("snapshot", 5), *[("live", 6)] * (layout == "ddp")]
+            # The worker that is cut off may yet record or snapshot step 6, and its node brings that back.
+            assert returned in [("snapshot", 5), ("snapshot", 6), *[("live", 6)] * (layout == "ddp")]
             assert [event["noticing_s"] for event in head.events("recovered")] == pytest.approx([0, 3])
             network.unplug(1)
             head.process.kill()

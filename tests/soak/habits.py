@@ -119,7 +119,7 @@ HABITS = {
         updated="net[0].trace.lerp_(output.detach().mean(0), 0.1)",
     ),
     "added_attributes": Habit(
-        setup="class Scale:\n    value = 1.0",
+        setup="Scale = type('Scale', (), {'value': 1.0})",
         before="optimizer.n = getattr(optimizer, 'n', 0) + 1\nx = x * Scale.value + optimizer.n / 100",
         updated="Scale.value *= 0.99",
         committed="net.seen = getattr(net, 'seen', 0) + 1\nScale.value += net.seen / 1000",
