@@ -7,6 +7,7 @@ python benchmarks/trainer.py
 """
 
 import logging
+import queue
 import tempfile
 import time
 import warnings
@@ -88,15 +89,17 @@ def turn(contender, loader):
     """Each step's time inside and outside of its work, and the last layer's weights at the end."""
     torch.manual_seed(0)
     hidden = [part for _ in range(4) for part in (nn.Linear(WIDTH, WIDTH), nn.ReLU())]
-    model, times = nn.Sequential(*hidden, nn.Linear(WIDTH, 10)), []
+    model = nn.Sequential(*hidden, nn.Linear(WIDTH, 10))
+    times = queue.SimpleQueue()  # A job would take a list for the script's state, and record it.
 
     def note(*_):
-        times.append(time.process_time())
+        times.put(time.process_time())
 
     model.register_forward_pre_hook(note)
     model[0].weight.register_post_accumulate_grad_hook(note)
     contender(model, Descent(model.parameters(), note), loader)
-    spans = np.diff(times[4 * WARM_UP - 1 :]).reshape(STEPS, 4)  # Between steps, passes, between, update.
+    moments = [times.get() for _ in range(times.qsize())]
+    spans = np.diff(moments[4 * WARM_UP - 1 :]).reshape(STEPS, 4)  # Between steps, passes, between, update.
     return np.stack([spans[:, 1::2].sum(1), spans[:, ::2].sum(1)], 1), model[-1].weight
 
 

@@ -94,7 +94,7 @@ def test_a_snapshot_and_a_save_of_one_boundary_share_a_check_of_the_weights(tmp_
             train(job, 3)
         return len(checks)
 
-    monkeypatch.setattr(diagnostics_hooks, "_CHEAP_S", 0)
+    monkeypatch.setattr(diagnostics_hooks, "_FEW_WEIGHTS", 0)
     assert count(tmp_path, 1) == count(None, None) > 3
 
 

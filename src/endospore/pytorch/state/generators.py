@@ -29,7 +29,7 @@ _last_legacy: tuple[bytes, Any] = (b"", None)
 
 def capture(extra: Sequence[Generator] = ()) -> list[Any]:
     """Return the state of Python's, NumPy's and torch's generators, then of `extra`, as plain values."""
-    cuda = torch.cuda.get_rng_state().numpy().tobytes() if torch.cuda.is_initialized() else None
+    cuda = _bytes_of(torch.cuda.get_rng_state()) if torch.cuda.is_initialized() else None
     return [cuda, *(get_state(generator) for generator in (*_global_generators(), *extra))]
 
 
@@ -123,7 +123,7 @@ def get_state(generator: Generator) -> Any:
         return _legacy_state(generator)
     if isinstance(generator, np.random.Generator):
         return _plain(generator.bit_generator.state)
-    return generator.get_state().numpy().tobytes()
+    return _bytes_of(generator.get_state())
 
 
 def _python_state(generator: random.Random) -> Any:
@@ -185,6 +185,10 @@ def _from_plain(state: Any) -> Any:
     if isinstance(state, list):
         return int(state[1], 16) if state[0] == "int" else np.frombuffer(state[1], state[0]).copy()
     return state
+
+
+def _bytes_of(state: torch.Tensor) -> bytes:
+    return ctypes.string_at(state.data_ptr(), state.nbytes)  # A job would follow the array from `numpy`.
 
 
 def _byte_tensor(data: bytes) -> torch.Tensor:

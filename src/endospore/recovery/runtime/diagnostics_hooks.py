@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import math
 import os
 import signal
-import time
 from functools import partial
 
 import torch
@@ -19,14 +17,14 @@ from endospore.diagnostics.dryrun.switch import is_dry_run
 from endospore.diagnostics.sdc import detector
 from endospore.diagnostics.sdc.findings import Corruption
 from endospore.pytorch.data import workers
-from endospore.pytorch.state import replicas, training
+from endospore.pytorch.state import optimizers, replicas, training
 from endospore.pytorch.state.readback import Later, Readback
 from endospore.recovery.protocol.messages import LocalFault
 from endospore.recovery.runtime.checkpointer import Checkpointer
 from endospore.recovery.runtime.session import WorkerSession
 from endospore.recovery.state.registry import Registry
 
-_CHEAP_S = 0.0003
+_FEW_WEIGHTS = 1 << 16
 
 _log = logging.getLogger("endospore")
 
@@ -48,7 +46,7 @@ class DiagnosticsHooks:
         self._agreed = 0  # After how many updates the replicas were last seen to be equal.
         self._began_finite: bool | None = None  # A learnt mask may hold infinities from the start.
         self._diverged = False  # The weights have been found not to be finite at some time.
-        self._check_s = 0.0  # What it costs to find that out.
+        self._is_check_cheap = True  # As the last check showed: they are few, and on the host.
 
     def begin(self, step: int) -> None:
         """Start checking matrix products, if this step is due or is being run again.
@@ -95,15 +93,16 @@ class DiagnosticsHooks:
 
     def after_update(self, readback: Readback) -> Check | None:
         """Return a check of the weights, if that is cheap or they have been non-finite before."""
-        return self.check_weights(readback) if self._diverged or self._check_s < _CHEAP_S else None
+        return self.check_weights(readback) if self._diverged or self._is_check_cheap else None
 
     def check_weights(self, readback: Readback, *, whole: bool = False) -> Check:
         """Return a check that weights which began finite still are. Unless `whole`, replicas share it."""
         if not self._began_finite or is_dry_run():
             return lambda: None
-        began, share = time.thread_time(), (0, 1) if whole else self._share
-        is_finite = training.weights_are_finite(self._optimizers(), *share, readback)
-        self._check_s = math.inf if readback.is_needed else time.thread_time() - began
+        owners, share = self._optimizers(), (0, 1) if whole else self._share
+        is_finite = training.weights_are_finite(owners, *share, readback)
+        count = sum(weight.numel() for owner in owners for weight in optimizers.parameters(owner))
+        self._is_check_cheap = count <= _FEW_WEIGHTS and not readback.is_needed
 
         def check() -> LocalFault | None:
             self._diverged |= not is_finite()
