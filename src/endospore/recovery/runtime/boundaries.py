@@ -31,6 +31,10 @@ from endospore.variables.frames import is_breaking
 EPOCH = "epoch"  # The entry that holds the entries from the head of the present epoch.
 _CHECKED_LATER_BYTES = 32 << 20
 _DEVICE_BYTES_PER_S = 500e9  # About how fast a GPU sums. The host does not wait for that, so cannot time it.
+_LOST_GRADIENTS = (
+    "the script adds to gradients that an update has used, and the job went back to before it had seen that. "
+    "Is a `zero_grad` missing?"
+)
 
 
 class Boundaries:
@@ -258,10 +262,15 @@ class Boundaries:
             self._is_finite, check = True, self._hooks.check_weights(readback := Readback())
             self._session.readbacks.submit(readback, lambda: self.void(fault) if (fault := check()) else None)
 
+    @property
+    def is_audited(self) -> bool:
+        """Whether the step from this boundary gets the checks that are too costly for each."""
+        return bool(self._fingerprint and self._fingerprint.is_audit)
+
     def look_for_writes(self, readback: Readback) -> Later[bool]:
         """At an audited step's gate, check that the bulk state has not changed since the boundary."""
         assert self._fingerprint
-        return self._fingerprint.is_unchanged(readback) if self._fingerprint.is_audit else lambda: True
+        return self._fingerprint.is_unchanged(readback) if self.is_audited else lambda: True
 
     def vote(
         self, purpose: m.Purpose, *, unchanged: Later[bool] = lambda: True, **details: Any
@@ -280,6 +289,8 @@ class Boundaries:
             }
             details["parts"] = fingerprint.parts | {name: crc32(data) for name, data in settings.items()}
             details["synced"] = all(flags := self._registry.wrappers.flags()) and bool(flags)
+        if self._registry.old_gradients.take_loss():
+            self._untold = _LOST_GRADIENTS
         if untold := self._untold:
             details["inexact"] = details.get("inexact") or untold
         answer = self._session.vote(

@@ -64,6 +64,8 @@ class Transaction:
         self.began = True
         self._worker.handle(Event.BEGIN)
         self._registry.wrappers.reset()
+        if self._boundaries.is_audited:
+            self._registry.old_gradients.watch(self._registry.updated)
         self._registry.updated.clear()
         self._hooks.begin(self.number)
 
@@ -94,6 +96,7 @@ class Transaction:
         if self._worker.state is not State.UPDATING:
             raise Discard
         if optimizer:
+            self._registry.old_gradients.before_update(optimizer)
             self._registry.updated.add(optimizer)
 
     def end(self, error: BaseException | None = None) -> bool:
@@ -113,6 +116,7 @@ class Transaction:
             if not self.absorbed:
                 raise
         finally:
+            self._registry.old_gradients.stop()
             self.ended, found = True, self._hooks.end()
             if worker.state in IN_BLOCK:
                 if found or (error and not (self.absorbed and session.rejected)):

@@ -24,6 +24,7 @@ from endospore.pytorch.comm.group import forget_batches
 from endospore.pytorch.data.carried import LoaderStates
 from endospore.pytorch.state import generators, libraries, optimizers, training
 from endospore.pytorch.state.capture import capture
+from endospore.pytorch.state.old_gradients import OldGradients
 from endospore.pytorch.state.readback import Readback
 from endospore.pytorch.state.serialization import TooLargeError
 from endospore.recovery.state.changes import Setups, find_copies
@@ -38,6 +39,7 @@ from endospore.recovery.state.rank_state import (
     is_small,
 )
 from endospore.recovery.state.records import Entries, Record
+from endospore.recovery.state.structure import Structure
 from endospore.tensors.tensor_source import Contents
 from endospore.variables.discovery import FoundState, attribute_state
 
@@ -46,23 +48,6 @@ _GRADIENTS = "endospore_gradients"
 _MOST_NAMED = 6
 
 _log = logging.getLogger("endospore")
-
-
-class _Structure(msgspec.Struct, omit_defaults=True):
-    """What bulk state has to be given room for before it is loaded."""
-
-    #: By optimizer: the groups added in the loop, each a list of an object's name and a parameter's index.
-    groups: dict[str, list[list[tuple[str, int]]]] = {}
-    #: By optimizer that made no update in the last step: the parameters whose gradients it has gathered.
-    gradients: dict[str, list[int]] = {}
-    #: For each optimizer that an object's `state_dict` steps: whether it has truly never stepped.
-    unstepped: list[bool] = []
-    #: Whether each DDP wrapper's next forward broadcasts buffers.
-    ddp: list[bool] = []
-    #: The objects that are bulk state only because of their size.
-    large: list[str] = []
-    #: Whether DTensor has made its tracker of random numbers, and so has broadcast rank 0's generator.
-    rng_tracker: bool = False
 
 
 class Registry:
@@ -83,6 +68,7 @@ class Registry:
         self.bulk: dict[str, Any] = {}
         self.setups = Setups()
         self.updated: set[Optimizer] = set()
+        self.old_gradients = OldGradients()
         self.damaged = False
         self.loader_generators: Sequence[generators.Generator] = ()
         self.loaders = LoaderStates()
@@ -94,7 +80,7 @@ class Registry:
         self._modules: dict[str, tuple[ModuleState, ModuleFlags]] = {}
         self._known: dict[int, tuple[Any, Any]] = {}  # By an object's id: it, and what it was like at first.
         self._stepped_by_saving: list[Optimizer] = []
-        self._structure = _Structure()
+        self._structure = Structure()
 
     @property
     def opaque(self) -> bool:
@@ -255,7 +241,7 @@ class Registry:
 
     def prepare(self, entries: Mapping[str, bytes]) -> None:
         """Forget the step that was cut short, and make room for the bulk state that goes with `entries`."""
-        structure = msgspec.msgpack.decode(entries.get("structure", b"\x80"), type=_Structure)
+        structure = msgspec.msgpack.decode(entries.get("structure", b"\x80"), type=Structure)
         by_name = dict(self.optimizers())
         structure.gradients = {name: kept for name, kept in structure.gradients.items() if name in by_name}
         self._structure = structure
@@ -264,16 +250,14 @@ class Registry:
                 is_unknown = STATE + name not in entries and name in self._large
                 self._place(slot, is_large=name in structure.large or is_unknown)
         self.updated = {optimizer for name, optimizer in by_name.items() if name not in structure.gradients}
-        carried = []
         for name, optimizer in by_name.items():
             self._restore_groups(optimizer, structure.groups.get(name, []))
-            parameters = optimizers.parameters(optimizer)
-            carried += [(parameters[i], parameters[i].grad) for i in structure.gradients.get(name, ())]
+        gradients = structure.gradients_to_restore(by_name, self.old_gradients)
         self.wrappers.reset()
         forget_batches()
         training.forget_step([*self.bulk.values(), *(slot.value for slot in self._local.values())])
-        for parameter, gradient in carried:
-            parameter.grad = torch.empty_like(parameter) if gradient is None else gradient
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
         for name in self._modules:
             with contextlib.suppress(Exception):  # Of another model, which loading says better.
                 self._local[name].apply(entries)
@@ -355,8 +339,8 @@ class Registry:
 
     # The structure of optimizers.
 
-    def _read_structure(self) -> _Structure:
-        found = _Structure(
+    def _read_structure(self) -> Structure:
+        found = Structure(
             unstepped=[not o.state for o in self._stepped_by_saving],
             ddp=self.wrappers.flags(),
             large=list(self._large),
@@ -368,10 +352,7 @@ class Registry:
                     id(p): (key, i) for key, held in self._parameters().items() for i, p in enumerate(held)
                 }
                 found.groups[name] = [[places[id(p)] for p in g["params"] if id(p) in places] for g in added]
-            if optimizer not in self.updated:
-                parameters = enumerate(optimizers.parameters(optimizer))
-                if gathered := [index for index, parameter in parameters if parameter.grad is not None]:
-                    found.gradients[name] = gathered
+            found.note_gradients(name, optimizer, self.old_gradients, has_updated=optimizer in self.updated)
         return found
 
     def _restore_groups(self, optimizer: Optimizer, added: list[list[tuple[str, int]]]) -> None:
