@@ -7,19 +7,20 @@ torchft takes part if `make .venv-torchft/installed` has been run.
 
 import argparse
 import contextlib
+import itertools
 import os
 import signal
 import subprocess
 import tempfile
 import time
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 
 from recovery import fail, read_notes, started
 from results import record
 
 MODEL = {"width": 1024, "depth": 10, "batch": 32}  # 10.5M parameters
-WORKERS = 2
+WORKERS, PLAIN_S = 2, 30
 TORCHFT_PYTHON = Path(__file__).parents[1] / ".venv-torchft" / "bin" / "python"
 # torchrun goes back to its checkpoint at every kill, so it saves about as often as serves it best: every 3 s.
 SAVE_EVERY = {"ddp": {"endospore": 150, "torchrun": 30}, "fsdp": {"endospore": 150, "torchrun": 8}}
@@ -35,7 +36,10 @@ sys.stdin.read()
 def start(stack, runtime, folder, layout):
     options = {**MODEL, "steps": 1_000_000}
     if runtime != "torchft":
-        flags, save_every = ["--fsdp"] * (layout == "fsdp"), SAVE_EVERY[layout].get(runtime, 0)
+        flags, save_every = (
+            ["--standby", *["--fsdp"] * (layout == "fsdp")],
+            SAVE_EVERY[layout].get(runtime, 0),
+        )
         runtime = "torchrun" if runtime == "plain" else runtime
         stack.enter_context(started(runtime, WORKERS, folder, *flags, **options, save_every=save_every))
         return
@@ -71,29 +75,34 @@ def rate(folder, began, ended):
     return sum(shares.get(number, 1) for number in range(first + 1, last + 1)) / (ended - began)
 
 
+def usual_step_s(folder):
+    return median(b["time"] - a["time"] for a, b in itertools.pairwise(read_notes(folder, "step")))
+
+
 def run(runtime, layout, kills, every_s):
-    """`plain` is torchrun with no checkpoint and no kill, for one interval."""
+    """Steps gained a second, and the median step. `plain` is torchrun with no checkpoint and no kill."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         start(stack, runtime, folder, layout)
-        return rate(folder, *kill_by_the_clock(folder, 0 if runtime == "plain" else kills, every_s))
+        return rate(folder, *kill_by_the_clock(folder, kills, every_s)), usual_step_s(folder)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("layouts", nargs="*", choices=[[], "ddp", "fsdp"], help="by default, both")
     parser.add_argument("--only", choices=["endospore", "torchrun", "torchft"], help="run one runtime")
-    parser.add_argument("--kills", type=int, default=3)
+    parser.add_argument("--kills", type=int, default=6)
     parser.add_argument("--every", type=float, default=15, metavar="SECONDS")
     args = parser.parse_args()
     for layout in args.layouts or ["ddp", "fsdp"]:
         runtimes = ["endospore", "torchrun"] + ["torchft"] * (TORCHFT_PYTHON.exists() and layout == "ddp")
-        goodputs, plain = {}, [run("plain", layout, 0, args.every)]
+        goodputs, plain = {}, [run("plain", layout, 0, PLAIN_S)[0]]
         for runtime in (runtime for runtime in runtimes if args.only in (None, runtime)):
-            gained = run(runtime, layout, args.kills, args.every)
-            plain.append(run("plain", layout, 0, args.every))
+            gained, step_s = run(runtime, layout, args.kills, args.every)
+            plain.append(run("plain", layout, 0, PLAIN_S)[0])
             goodputs[runtime] = 100 * gained / fmean(plain[-2:])
             print(
-                f"{layout}, {runtime}: goodput {goodputs[runtime]:.1f}%, {gained:.2f} steps a second; "
+                f"{layout}, {runtime}: goodput {goodputs[runtime]:.1f}%, {gained:.2f} steps a second, "
+                f"{gained * step_s:.1%} by its own median step; "
                 f"a plain run made {plain[-2]:.2f} before it and {plain[-1]:.2f} after",
                 flush=True,
             )

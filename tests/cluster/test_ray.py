@@ -135,7 +135,8 @@ def test_a_head_lost_before_the_run_has_a_folder_has_all_launchers_start_again(m
     machine.add_nodes(3)
     run = machine.run(tmp_path, "--nnodes=2", faults=["0:import:0:hold"])
     with held(tmp_path, 0):
-        machine.remove_node_of(pids(run)[0])
+        machine.remove_node_of(worker := pids(run)[0])
+        wait_for(lambda: not is_alive(worker))
     assert run.finish().digests() == clean(2) and "no launcher can take over" in run.output
 
 
