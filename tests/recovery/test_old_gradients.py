@@ -72,6 +72,22 @@ def test_a_discarded_step_and_a_resume_end_as_a_clean_run(tmp_path, caplog, habi
     assert "not exact" not in caplog.text
 
 
+def test_a_closure_that_drops_them_is_not_taken_for_adding_to_them():
+    with es.Job(None) as job:
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.LBFGS(model.parameters())
+
+        def closure():
+            optimizer.zero_grad()
+            (loss := model(DATA[0]).square().mean()).backward()
+            return loss
+
+        for step in job.steps(range(3)):
+            with step:
+                optimizer.step(closure)
+        assert "endospore_gradients" not in driver_of(job)._boundaries.record.bulk
+
+
 def test_going_back_to_before_the_habit_was_seen_is_not_called_exact(caplog):
     train("drops", bad_at=2)
     assert "not exact" not in caplog.text

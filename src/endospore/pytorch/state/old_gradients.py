@@ -22,17 +22,20 @@ class _OldGradient:
 
     Attributes:
         was_zero: As a backward pass last found it. None if none has, while it was in place.
+        was_reached: A backward pass has come to the parameter.
     """
 
-    def __init__(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
-        self._parameter, self._gradient = parameter, weakref.ref(gradient)
+    def __init__(self, parameter: torch.Tensor) -> None:
+        self._parameter = parameter
+        self._gradient = None if parameter.grad is None else weakref.ref(parameter.grad)
         self.was_zero: bool | None = None
         self.was_reached = False
 
     @property
     def in_place(self) -> torch.Tensor | None:
         """The gradient, unless the script has dropped it."""
-        return self._parameter.grad if self._parameter.grad is self._gradient() else None
+        gradient = self._parameter.grad
+        return gradient if self._gradient and gradient is self._gradient() else None
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def before_adding(self, _: torch.Tensor) -> None:
@@ -62,21 +65,22 @@ class OldGradients:
     def watch(self, updated: Iterable[Optimizer]) -> None:
         """Follow the gradients of these optimizers' parameters, until `stop`."""
         for optimizer in set(updated) - self.added_to:
-            for parameter in optimizers.parameters(optimizer):
-                if parameter.requires_grad and (gradient := parameter.grad) is not None:
-                    self._watched.setdefault(optimizer, []).append(old := _OldGradient(parameter, gradient))
-                    if not is_dtensor(parameter):  # FSDP2 adds to a shard's gradient with no hook.
-                        self._hooks.enter_context(parameter.register_hook(old.before_adding))
+            trained = [parameter for parameter in optimizers.parameters(optimizer) if parameter.requires_grad]
+            for parameter in trained if any(parameter.grad is not None for parameter in trained) else ():
+                self._watched.setdefault(optimizer, []).append(old := _OldGradient(parameter))
+                if not is_dtensor(parameter):  # FSDP2 adds to a shard's gradient with no hook.
+                    self._hooks.enter_context(parameter.register_hook(old.before_adding))
 
     def before_update(self, optimizer: Optimizer) -> None:
         watched = self._watched.pop(optimizer, [])
-        is_eager = any(old.was_reached for old in watched)
+        # Otherwise a CUDA graph has overwritten the gradients, or a closure is still to compute them.
+        has_run_backward = any(old.was_reached for old in watched)
         for old in watched:
             if (gradient := old.in_place) is None or optimizer in self.added_to:
                 continue
             if is_dtensor(gradient):
                 self.added_to.add(optimizer)
-            elif is_eager or not gradient.is_cuda:  # A CUDA graph overwrites its gradients, with no hook.
+            elif has_run_backward:
                 was_zero = _is_zero(gradient) if old.was_zero is None else old.was_zero
                 (self.zeroed if was_zero else self.added_to).add(optimizer)
         if watched and optimizer not in self.added_to:
