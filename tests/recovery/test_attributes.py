@@ -193,6 +193,21 @@ def test_an_attribute_comes_back_wherever_the_script_puts_it(tmp_path, caplog, p
     assert "not exact" not in caplog.text
 
 
+def test_a_classs_attribute_may_be_named_as_an_optimizers_or_a_modules_is(tmp_path):
+    def run(total):
+        class Progress:
+            state = training = 0
+
+        with es.Job(tmp_path) as job:
+            job.ignore("total")
+            for step in job.steps(DATA, total=total):
+                with step:
+                    Progress.state, Progress.training = Progress.state + 1, Progress.training + 2
+        return Progress.state, Progress.training
+
+    assert [run(2), run(5)] == [(2, 4), (5, 10)]
+
+
 def test_a_lazy_module_must_have_run_before_the_loop():
     def train(*, is_called):
         with es.Job(None) as job:

@@ -174,9 +174,11 @@ def _attribute_names(owner: Any, by_script: set[str], shared: set[int]) -> Itera
         yield from _module_attribute_names(owner, by_script, shared)
         return
     is_definition = cls is FunctionType or (_is_class(owner) and not issubclass(owner, Enum))
-    counts = issubclass(cls, Optimizer) and _authors(cls) and not is_service(cls)  # Its steps, perhaps.
+    is_optimizer = issubclass(cls, Optimizer)
+    counts = is_optimizer and _authors(cls) and not is_service(cls)  # Its steps, perhaps.
+    built_in = _OF_EVERY_MODULE if _is_module(owner) else _OF_EVERY_OPTIMIZER if is_optimizer else ()
     for name, value in vars(owner).items():
-        if name.startswith("__") or name in _OF_EVERY_MODULE or name in _OF_EVERY_OPTIMIZER:
+        if name.startswith("__") or name in built_in:
             continue
         is_wanted = is_definition or name in by_script or (counts and type(value) in (int, float))
         if is_wanted and (kind_of(type(value)) in _VALUES or is_generator(value)):
